@@ -1,0 +1,12 @@
+#include "core/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void dg_error_set(dg_error *error, dg_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    error->status = status;
+}

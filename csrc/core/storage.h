@@ -1,0 +1,40 @@
+/* Reference-counted memory, and the tensor: a layout over it. */
+#ifndef DG_CORE_STORAGE_H
+#define DG_CORE_STORAGE_H
+
+#include <stdatomic.h>
+
+#include "core/layout.h"
+
+struct dg_backend;
+
+typedef struct {
+    atomic_long references;
+    char *data; /* NULL for a symbolic storage, which only stands for memory in a recording */
+    int64_t bytes;
+    bool read_only;
+    const struct dg_backend *backend;
+    void (*release)(void *owner); /* may be NULL */
+    void *owner;
+    /* Set if the storage was made during a recording: which one, and its place in that recording. */
+    uint64_t recording;
+    int64_t record;
+} dg_storage;
+
+/* Wraps memory that `release(owner)` gives back. On failure returns NULL, having called it. */
+dg_storage *dg_storage_wrap(const struct dg_backend *backend, void *data, int64_t bytes,
+                            void (*release)(void *), void *owner);
+dg_storage *dg_storage_retain(dg_storage *storage);
+/* Accepts NULL. Safe on any thread. */
+void dg_storage_release(dg_storage *storage);
+
+/* A plain value: copying one borrows its storage. Functions say when they hand over a reference. */
+typedef struct {
+    dg_storage *storage;
+    dg_layout layout;
+} dg_tensor;
+
+/* The address of the first element; NULL if the tensor is symbolic. */
+char *dg_tensor_data(const dg_tensor *tensor);
+
+#endif

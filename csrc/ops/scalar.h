@@ -1,0 +1,158 @@
+/* The helpers that the op table's formulas call, for T = float, double and int64_t. Signed arithmetic wraps
+ * (the build passes -fwrapv), as torch's does.
+ *
+ * The float32 exp, tanh and erf are free of branches and calls, so that loops over them vectorise. Their
+ * polynomials are minimax fits with errors below 5e-9, which leaves rounding as the main error. */
+#ifndef DG_OPS_SCALAR_H
+#define DG_OPS_SCALAR_H
+
+#include <math.h>
+
+#include "core/convert.h"
+
+#define DG_INLINE static inline __attribute__((always_inline))
+
+#ifdef __FP_FAST_FMAF
+#define DG_MULADD(a, b, c) __builtin_fmaf(a, b, c)
+#else
+#define DG_MULADD(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* Horner's rule; the constant term comes first. */
+DG_INLINE float dg_polynomial(float x, int count, const float *terms) {
+    float sum = terms[count - 1];
+#pragma GCC unroll 8
+    for (int i = count - 2; i >= 0; i--)
+        sum = DG_MULADD(sum, x, terms[i]);
+    return sum;
+}
+
+/* Writes x as n ln 2 + r and returns exp(r). The low bits of `*rounded` hold n. */
+DG_INLINE float dg_exp_reduced(float x, uint32_t *rounded) {
+    static const float terms[] = {
+        1, 1, 0.500000009F, 0.166665194F, 0.0416662084F, 0.00836884099F, 0.00139503677F};
+    const float shifted = DG_MULADD(x, 1.44269504F, 0x1.8p23F);
+    const float n = shifted - 0x1.8p23F;
+    *rounded = dg_float_bits(shifted);
+    return dg_polynomial(DG_MULADD(n, -1.42860677e-6F, DG_MULADD(n, -0x1.62e4p-1F, x)), 7, terms);
+}
+
+DG_INLINE float dg_exp_f32(float x) {
+    x = x < -104 ? -104 : x;
+    x = x > 89 ? 89 : x;
+    uint32_t n = 0;
+    const float fraction = dg_exp_reduced(x, &n);
+    /* 2^n in two halves, which reach subnormals and infinity. */
+    const uint32_t half = n >> 1;
+    return fraction * dg_bits_float((half + 127) << 23) * dg_bits_float((n - half + 127) << 23);
+}
+
+/* For x <= 0. Cheaper, and flushes subnormal results, which would slow whatever multiplies by them. */
+DG_INLINE float dg_decay_f32(float x) {
+    uint32_t n = 0;
+    const float value = dg_exp_reduced(x, &n) * dg_bits_float((n + 127) << 23);
+    return x < -87 ? 0 : value;
+}
+
+DG_INLINE float dg_tanh_f32(float x) {
+    static const float terms[] = {-0.333332851F, 0.133315152F, -0.0537451446F, 0.0206552184F,
+                                  -0.00572162988F};
+    const float size = fabsf(x);
+    const float near_zero = DG_MULADD(size * (x * x), dg_polynomial(x * x, 5, terms), size);
+    const float decay = dg_decay_f32(-2 * size);
+    return copysignf(size < 0.625F ? near_zero : (1 - decay) / (1 + decay), x);
+}
+
+DG_INLINE float dg_erf_f32(float x) {
+    static const float near_terms[] = {1.12837917F,    -0.376126271F,    0.112836002F,   -0.0268544446F,
+                                       0.00518953534F, -0.000802084128F, 7.88911952e-05F};
+    /* log(erfc(x)) on [1, 4]; beyond that erf rounds to 1. */
+    static const float far_terms[] = {0.000117630426F, -1.129255F,      -0.633843576F,   -0.1077649F,
+                                      0.0248066219F,   -0.00406008788F, 0.000413203473F, -1.94024908e-05F};
+    const float size = fabsf(x) > 4 ? 4 : fabsf(x);
+    uint32_t n = 0;
+    const float fraction = dg_exp_reduced(dg_polynomial(size, 8, far_terms), &n);
+    const float far = DG_MULADD(-fraction, dg_bits_float((n + 127) << 23), 1);
+    return copysignf(size < 1 ? size * dg_polynomial(size * size, 7, near_terms) : far, x);
+}
+
+/* Floor division and the remainder are Python's // and %: the remainder takes the divisor's sign. */
+#define DG_ROUNDED_DIVISION(T, suffix, fmod, floor, trunc, copysign)                  \
+    DG_INLINE T dg_trunc_divide_##suffix(T a, T b) {                                  \
+        return trunc(a / b);                                                          \
+    }                                                                                 \
+    DG_INLINE T dg_remainder_##suffix(T a, T b) {                                     \
+        const T rest = fmod(a, b);                                                    \
+        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                  \
+    }                                                                                 \
+    DG_INLINE T dg_floor_divide_##suffix(T a, T b) {                                  \
+        if (b == 0)                                                                   \
+            return a / b;                                                             \
+        const T rest = fmod(a, b);                                                    \
+        const T whole = (a - rest) / b - (T)(rest != 0 && (rest < 0) != (b < 0));     \
+        const T below = floor(whole);                                                 \
+        return whole == 0 ? copysign(0, a / b) : below + (T)(whole - below > (T)0.5); \
+    }
+DG_ROUNDED_DIVISION(float, f32, fmodf, floorf, truncf, copysignf)
+DG_ROUNDED_DIVISION(double, f64, fmod, floor, trunc, copysign)
+
+/* A divisor of 0 is reported by the back end, and -1 would trap on the lowest integer. */
+DG_INLINE int64_t dg_remainder_i64(int64_t a, int64_t b) {
+    const int64_t rest = b == 0 || b == -1 ? 0 : a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+DG_INLINE int64_t dg_floor_divide_i64(int64_t a, int64_t b) {
+    if (b == 0 || b == -1)
+        return a * b;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+DG_INLINE int64_t dg_trunc_divide_i64(int64_t a, int64_t b) {
+    return b == 0 || b == -1 ? a * b : a / b;
+}
+
+DG_INLINE int64_t dg_pow_i64(int64_t base, int64_t exponent) {
+    if (exponent < 0)
+        return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
+    int64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        result *= exponent & 1 ? base : 1;
+    return result;
+}
+
+DG_INLINE int64_t dg_abs_i64(int64_t a) {
+    return a < 0 ? -a : a;
+}
+
+DG_INLINE int64_t dg_whole_i64(int64_t a) {
+    return a;
+}
+
+// clang-format off
+#define DG_BY_FLOAT(a, f32, f64)     _Generic((a), float: f32, double: f64)
+#define DG_BY_TYPE(a, f32, f64, i64) _Generic((a), float: f32, double: f64, int64_t: i64)
+
+#define dg_exp(a)   DG_BY_FLOAT(a, dg_exp_f32, exp)(a)
+#define dg_decay(a) DG_BY_FLOAT(a, dg_decay_f32, exp)(a)
+#define dg_tanh(a)  DG_BY_FLOAT(a, dg_tanh_f32, tanh)(a)
+#define dg_erf(a)   DG_BY_FLOAT(a, dg_erf_f32, erf)(a)
+#define dg_log(a)   DG_BY_FLOAT(a, logf, log)(a)
+#define dg_sqrt(a)  DG_BY_FLOAT(a, sqrtf, sqrt)(a)
+#define dg_sin(a)   DG_BY_FLOAT(a, sinf, sin)(a)
+#define dg_cos(a)   DG_BY_FLOAT(a, cosf, cos)(a)
+#define dg_abs(a)   DG_BY_TYPE(a, fabsf, fabs, dg_abs_i64)(a)
+#define dg_round(a) DG_BY_TYPE(a, nearbyintf, nearbyint, dg_whole_i64)(a)
+#define dg_floor(a) DG_BY_TYPE(a, floorf, floor, dg_whole_i64)(a)
+#define dg_pow(a, b)          DG_BY_TYPE(a, powf, pow, dg_pow_i64)(a, b)
+#define dg_remainder(a, b)    DG_BY_TYPE(a, dg_remainder_f32, dg_remainder_f64, dg_remainder_i64)(a, b)
+#define dg_floor_divide(a, b) DG_BY_TYPE(a, dg_floor_divide_f32, dg_floor_divide_f64, dg_floor_divide_i64)(a, b)
+#define dg_trunc_divide(a, b) DG_BY_TYPE(a, dg_trunc_divide_f32, dg_trunc_divide_f64, dg_trunc_divide_i64)(a, b)
+
+/* These keep a NaN on either side. */
+#define dg_maximum(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define dg_minimum(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+#define dg_relu6(a)      ((a) < 0 ? 0 : (a) > 6 ? 6 : (a))
+// clang-format on
+
+#endif

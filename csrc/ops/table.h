@@ -1,0 +1,110 @@
+/* The op table: everything that the graph, the bindings and the back ends know about an op. */
+#ifndef DG_OPS_TABLE_H
+#define DG_OPS_TABLE_H
+
+/* X(id, name, arity, kinds, flags, formula)
+ *
+ * `kinds` is FLOAT, NUMBER (integers too), BITS (integers and bool) or ANY. A formula gives one element
+ * from the operands a, b and c, in the type T, for every back end. Its helpers are in ops/scalar.h. */
+// clang-format off
+#define DG_ELEMENTWISE_OPS(X) \
+    X(CAST,         "cast",         1, ANY,    DG_PRIVATE,      a) \
+    X(NEG,          "neg",          1, NUMBER, 0,               -a) \
+    X(ABS,          "abs",          1, NUMBER, 0,               dg_abs(a)) \
+    X(ROUND,        "round",        1, NUMBER, 0,               dg_round(a)) \
+    X(FLOOR,        "floor",        1, NUMBER, 0,               dg_floor(a)) \
+    X(CEIL,         "ceil",         1, NUMBER, 0,               -dg_floor(-a)) \
+    X(RECIPROCAL,   "reciprocal",   1, FLOAT,  DG_TO_FLOAT,     1 / a) \
+    X(EXP,          "exp",          1, FLOAT,  DG_TO_FLOAT,     dg_exp(a)) \
+    X(LOG,          "log",          1, FLOAT,  DG_TO_FLOAT,     dg_log(a)) \
+    X(SQRT,         "sqrt",         1, FLOAT,  DG_TO_FLOAT,     dg_sqrt(a)) \
+    X(RSQRT,        "rsqrt",        1, FLOAT,  DG_TO_FLOAT,     1 / dg_sqrt(a)) \
+    X(SIN,          "sin",          1, FLOAT,  DG_TO_FLOAT,     dg_sin(a)) \
+    X(COS,          "cos",          1, FLOAT,  DG_TO_FLOAT,     dg_cos(a)) \
+    X(TANH,         "tanh",         1, FLOAT,  DG_TO_FLOAT,     dg_tanh(a)) \
+    X(SIGMOID,      "sigmoid",      1, FLOAT,  DG_TO_FLOAT,     1 / (1 + dg_exp(-a))) \
+    X(ERF,          "erf",          1, FLOAT,  DG_TO_FLOAT,     dg_erf(a)) \
+    X(RELU,         "relu",         1, NUMBER, 0,               a < 0 ? 0 : a) \
+    X(SILU,         "silu",         1, FLOAT,  DG_PRIVATE,      a / (1 + dg_exp(-a))) \
+    X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,      a / 2 * (1 + dg_erf(a * (T)0.7071067811865476))) \
+    X(GELU_TANH,    "gelu_tanh",    1, FLOAT,  DG_PRIVATE, \
+      a / (1 + dg_exp(a * ((T)-1.5957691216057308 - (T)0.07135481627260025 * a * a)))) \
+    X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,      dg_relu6(a + 3) / 6) \
+    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,      a * dg_relu6(a + 3) / 6) \
+    X(ADD,          "add",          2, ANY,    DG_WIDE_SCALAR,  a + b) \
+    X(SUB,          "sub",          2, NUMBER, DG_WIDE_SCALAR,  a - b) \
+    X(MUL,          "mul",          2, ANY,    DG_WIDE_SCALAR,  a * b) \
+    X(DIV,          "div",          2, FLOAT,  DG_WIDE_SCALAR | DG_TO_FLOAT, a / b) \
+    X(FLOOR_DIVIDE, "floor_divide", 2, NUMBER, DG_DIVIDES,      dg_floor_divide(a, b)) \
+    X(TRUNC_DIVIDE, "trunc_divide", 2, NUMBER, DG_DIVIDES | DG_PRIVATE, dg_trunc_divide(a, b)) \
+    X(REMAINDER,    "remainder",    2, NUMBER, DG_DIVIDES,      dg_remainder(a, b)) \
+    X(POW,          "pow",          2, NUMBER, 0,               dg_pow(a, b)) \
+    X(MAXIMUM,      "maximum",      2, ANY,    0,               dg_maximum(a, b)) \
+    X(MINIMUM,      "minimum",      2, ANY,    0,               dg_minimum(a, b)) \
+    X(EQ,           "eq",           2, ANY,    DG_COMPARES,     a == b) \
+    X(NE,           "ne",           2, ANY,    DG_COMPARES,     a != b) \
+    X(LT,           "lt",           2, ANY,    DG_COMPARES,     a < b) \
+    X(LE,           "le",           2, ANY,    DG_COMPARES,     a <= b) \
+    X(GT,           "gt",           2, ANY,    DG_COMPARES,     a > b) \
+    X(GE,           "ge",           2, ANY,    DG_COMPARES,     a >= b) \
+    X(BITWISE_AND,  "bitwise_and",  2, BITS,   0,               a & b) \
+    X(BITWISE_OR,   "bitwise_or",   2, BITS,   0,               a | b) \
+    X(BITWISE_XOR,  "bitwise_xor",  2, BITS,   0,               a ^ b) \
+    X(WHERE,        "where",        3, ANY,    DG_PRIVATE,      a != 0 ? b : c)
+
+/* X(id, name, family, arity, kinds, flags). A family shares a shape rule and, in a back end, a kernel.
+ * An arity of -1 is any number. ops/op.h describes each family's operands and attributes. */
+#define DG_STRUCTURED_OPS(X) \
+    X(FUSED,      "fused",      FUSED,      -1, ANY,    DG_GRAPH_ONLY) \
+    X(SUM,        "sum",        REDUCE,      1, NUMBER, 0) \
+    X(MEAN,       "mean",       REDUCE,      1, FLOAT,  0) \
+    X(AMAX,       "amax",       REDUCE,      1, ANY,    DG_SELECTS) \
+    X(AMIN,       "amin",       REDUCE,      1, ANY,    DG_SELECTS) \
+    X(ARGMAX,     "argmax",     REDUCE,      1, NUMBER, DG_SELECTS) \
+    X(CUMSUM,     "cumsum",     SCAN,        1, NUMBER, 0) \
+    X(SOFTMAX,    "softmax",    SOFTMAX,     1, FLOAT,  0) \
+    X(LAYER_NORM, "layer_norm", NORM,        1, FLOAT,  DG_EPILOGUE) \
+    X(GROUP_NORM, "group_norm", NORM,        1, FLOAT,  DG_EPILOGUE) \
+    X(MATMUL,     "matmul",     MATMUL,      2, FLOAT,  DG_EPILOGUE) \
+    X(CONV2D,     "conv2d",     CONV,        2, FLOAT,  DG_EPILOGUE) \
+    X(ATTENTION,  "attention",  ATTENTION,  -1, FLOAT,  0) \
+    X(MAX_POOL2D, "max_pool2d", POOL,        1, FLOAT,  0) \
+    X(AVG_POOL2D, "avg_pool2d", POOL,        1, FLOAT,  0) \
+    X(NEAREST,    "nearest",    RESIZE,      1, FLOAT,  0) \
+    X(BILINEAR,   "bilinear",   RESIZE,      1, FLOAT,  0) \
+    X(GATHER,     "gather",     GATHER,      2, ANY,    DG_MAY_FAIL) \
+    X(CAT,        "cat",        CAT,        -1, ANY,    0) \
+    X(INPUT,      "input",      STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
+    X(CONSTANT,   "constant",   STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
+    X(VIEW,       "view",       STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
+    X(UPDATE,     "update",     STRUCTURE,   2, ANY,    DG_GRAPH_ONLY) \
+    X(ARRANGE,    "arrange",    STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
+    X(SNAPSHOT,   "snapshot",   STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
+    X(FOREIGN,    "foreign",    STRUCTURE,  -1, ANY,    DG_GRAPH_ONLY | DG_EFFECT) \
+    X(RESULT,     "result",     STRUCTURE,   1, ANY,    DG_GRAPH_ONLY | DG_EFFECT) \
+    X(CHECK,      "check",      STRUCTURE,   2, ANY,    DG_GRAPH_ONLY | DG_EFFECT) \
+    X(OUTPUT,     "output",     STRUCTURE,   1, ANY,    DG_GRAPH_ONLY | DG_EFFECT) \
+    X(STORE,      "store",      STRUCTURE,   2, ANY,    DG_GRAPH_ONLY | DG_EFFECT)
+
+/* X(name, type, count): the attributes that ops draw on. Those that an op does not use are zero. */
+#define DG_ATTRIBUTES(X) \
+    X(dtype,         int64_t, 1) \
+    X(index,         int64_t, 1) \
+    X(axis,          int64_t, 1) \
+    X(axes,          int64_t, 1) \
+    X(groups,        int64_t, 1) \
+    X(wrap,          int64_t, 1) \
+    X(causal,        int64_t, 1) \
+    X(ceil_mode,     int64_t, 1) \
+    X(count_padding, int64_t, 1) \
+    X(align_corners, int64_t, 1) \
+    X(size,          int64_t, 2) \
+    X(stride,        int64_t, 2) \
+    X(padding,       int64_t, 2) \
+    X(dilation,      int64_t, 2) \
+    X(eps,           double,  1) \
+    X(scale,         double,  1) \
+    X(step,          double,  2)
+// clang-format on
+
+#endif
