@@ -1,0 +1,39 @@
+/* Elementwise chains with no run-time compiler: a chain becomes a short list of vector loops, which are run
+ * one after another over blocks small enough to stay in L1. Copies, casts and epilogues are chains too.
+ *
+ * The output is seen as rows of `width` elements, in its own memory order. */
+#ifndef DG_CPU_CHAIN_H
+#define DG_CPU_CHAIN_H
+
+#include "ops/step.h"
+
+typedef struct dg_chain_plan dg_chain_plan;
+
+/* Inputs broadcast to `output`. Returns NULL if memory ran out; the caller frees the plan with free(). */
+dg_chain_plan *dg_chain_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output);
+dg_chain_plan *dg_copy_prepare(const dg_layout *from, const dg_layout *to);
+
+/* As dg_chain_prepare, for a dense output that a kernel will hand over in rows of `width`. Sets `*fits` to
+ * false, and returns NULL, if some input cannot be walked in such rows. */
+dg_chain_plan *dg_epilogue_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output,
+                                   int64_t width, bool *fits);
+
+typedef struct {
+    const dg_chain_plan *plan;
+    char *operands[DG_MAX_CHAIN_INPUTS + 1]; /* the inputs, then the output */
+    atomic_bool divided_by_zero;
+} dg_chain_call;
+
+/* `first` is input 0 and `rest` are the others. */
+void dg_chain_bind(dg_chain_call *call, const dg_chain_plan *plan, char *first, char *const *rest,
+                   char *output);
+/* Runs part of the output on the calling thread. */
+void dg_chain_run_tile(dg_chain_call *call, int64_t row, int64_t rows, int64_t column, int64_t columns);
+/* Runs all of it, on as many threads as it is worth. */
+void dg_chain_run(dg_chain_call *call);
+/* Whether everything that ran went well. */
+dg_status dg_chain_status(const dg_chain_call *call, dg_error *error);
+
+void dg_copy_run(const dg_chain_plan *plan, char *from, char *to);
+
+#endif

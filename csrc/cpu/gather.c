@@ -1,0 +1,92 @@
+/* out[i, j, k] = input[i, index[i, j, k], k], for any axis. Input and index keep their own strides. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "cpu/job.h"
+
+enum { TASK_ELEMENTS = 8192 };
+
+typedef struct {
+    const dg_call *call;
+    int64_t rows, width, task_rows;
+    atomic_bool *failed;
+    int64_t *bad_index; /* written by whoever sets `failed` */
+} gathering;
+
+static bool read_index(const gathering *g, int64_t position, int64_t *index) {
+    const dg_job *job = g->call->job;
+    const void *indices = g->call->inputs[1];
+    const int64_t size = job->inputs[0].shape[job->attrs.axis];
+    const int64_t given = job->inputs[1].dtype == DG_INT64 ? ((const int64_t *)indices)[position]
+                                                           : ((const int32_t *)indices)[position];
+    *index = given < 0 && job->attrs.wrap ? given + size : given;
+    if (*index >= 0 && *index < size)
+        return true;
+    if (!atomic_exchange(g->failed, true))
+        *g->bad_index = given;
+    return false;
+}
+
+static inline void gather_row(const gathering *g, int64_t row, size_t itemsize) {
+    const dg_job *job = g->call->job;
+    const dg_layout *input = &job->inputs[0];
+    const dg_layout *indices = &job->inputs[1];
+    const int last = input->rank - 1;
+    const int64_t axis = job->attrs.axis;
+    char *out = g->call->output + (size_t)(row * g->width) * itemsize;
+    int64_t source = 0;
+    int64_t position = 0;
+    for (int outer = last - 1; outer >= 0; outer--) {
+        const int64_t i = row % indices->shape[outer];
+        row /= indices->shape[outer];
+        source += outer == axis ? 0 : i * input->strides[outer];
+        position += i * indices->strides[outer];
+    }
+    const int64_t step = axis == last ? 0 : input->strides[last];
+    const bool whole_row = indices->strides[last] == 0 && step == 1; /* an embedding */
+    for (int64_t i = 0, index = 0; i < g->width; i++) {
+        if (!read_index(g, position + i * indices->strides[last], &index))
+            return;
+        const char *from =
+            g->call->inputs[0] + (size_t)(source + index * input->strides[axis] + i * step) * itemsize;
+        if (whole_row) {
+            memcpy(out, from, (size_t)g->width * itemsize);
+            return;
+        }
+        memcpy(out + (size_t)i * itemsize, from, itemsize);
+    }
+}
+
+static void gather_task(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const gathering *g = context;
+    const size_t itemsize = (size_t)dg_itemsize(g->call->job->output.dtype);
+    for (int64_t row = task * g->task_rows; row < dg_min(g->rows, (task + 1) * g->task_rows); row++) {
+        /* A constant size turns the common case's memcpy into a move. */
+        if (itemsize == 4)
+            gather_row(g, row, 4);
+        else
+            gather_row(g, row, itemsize);
+    }
+}
+
+static dg_status run_gather(const dg_call *call) {
+    const dg_job *job = call->job;
+    const int64_t width = job->output.shape[job->output.rank - 1];
+    atomic_bool failed = false;
+    int64_t bad_index = 0;
+    const gathering g = {
+        call, dg_numel(&job->output) / width, width, dg_ceil_div(TASK_ELEMENTS, width), &failed, &bad_index};
+    dg_parallel(job->threads, dg_ceil_div(g.rows, g.task_rows), gather_task, &g);
+    if (failed)
+        return DG_FAIL(call->error, DG_BAD_INDEX,
+                       "gather: index %" PRId64 " is out of range for a dimension of size %" PRId64,
+                       bad_index, job->inputs[0].shape[job->attrs.axis]);
+    return DG_OK;
+}
+
+void dg_prepare_gather(dg_job *job) {
+    dg_make_dense(&job->output, NULL);
+    job->threads = dg_threads_for((double)dg_numel(&job->output));
+    job->run = run_gather;
+}

@@ -1,0 +1,145 @@
+/* softmax(Q K' scale + mask) V, one panel of queries at a time, with the queries as the vector lanes.
+ *
+ * Scores are held transposed, [key][query], so the softmax runs down columns with no work across lanes, and
+ * both K and V are the product's scalar operand and are read where they lie. Keys come in blocks, with a
+ * running maximum and sum, so the whole score matrix never exists. */
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/transpose.h"
+
+enum { KEY_BLOCK = 128 };
+
+/* A thread's scratch: queries [D][PANEL], results [E][PANEL], and scores and mask [KEY_BLOCK][PANEL]. */
+static int64_t thread_bytes(const dg_job *job) {
+    return scratch_for((job->inputs[0].shape[3] + job->output.shape[3] + (int64_t)2 * KEY_BLOCK) * PANEL);
+}
+
+static const real *head_of(const dg_call *call, int input, int64_t batch, int64_t head) {
+    const dg_layout *layout = &call->job->inputs[input];
+    const int64_t sharing = call->job->output.shape[1] / layout->shape[1];
+    return (const real *)call->inputs[input] + batch * layout->strides[0] +
+           head / sharing * layout->strides[1];
+}
+
+typedef struct {
+    real highest[PANEL];
+    real total[PANEL];
+} running_softmax;
+
+/* Turns scores into weights relative to the new maximum, and rescales what was gathered under the old. */
+static void weigh_block(running_softmax *r, real *scores, int64_t keys, real *results, int64_t result_rows) {
+    real shift[PANEL], fade[PANEL];
+    vec low = load(r->highest);
+    vec high = load(r->highest + LANES);
+    /* A NaN need not become the maximum: it reaches the total through its own weight. */
+    for (const real *row = scores; row < scores + keys * PANEL; row += PANEL) {
+        low = choose(load(row) > low, load(row), low);
+        high = choose(load(row + LANES) > high, load(row + LANES), high);
+    }
+    store(shift, low);
+    store(shift + LANES, high);
+    DG_SIMD
+    for (int j = 0; j < PANEL; j++) {
+        const real highest = shift[j];
+        shift[j] = highest == -INFINITY ? 0 : highest;
+        fade[j] = dg_decay(r->highest[j] - shift[j]);
+        r->highest[j] = highest;
+    }
+    /* Three simple passes run faster than one long chain of dependent steps. */
+    for (real *row = scores; row < scores + keys * PANEL; row += PANEL) {
+        store(row, load(row) - load(shift));
+        store(row + LANES, load(row + LANES) - load(shift + LANES));
+    }
+    DG_SIMD
+    for (int64_t i = 0; i < keys * PANEL; i++)
+        scores[i] = dg_decay(scores[i]);
+    for (int lane = 0; lane < PANEL; lane += LANES) {
+        vec total = splat(0);
+        for (int64_t i = 0; i < keys; i++)
+            total += load(scores + i * PANEL + lane);
+        store(r->total + lane, load(r->total + lane) * load(fade + lane) + total);
+        for (real *row = results + lane; row < results + result_rows * PANEL; row += PANEL)
+            store(row, load(row) * load(fade + lane));
+    }
+}
+
+static void hide_later_keys(real *scores, int64_t key, int64_t keys, int64_t query) {
+    for (int64_t i = dg_max(0, query - key); i < keys; i++)
+        for (int64_t j = 0; j < dg_min(PANEL, key + i - query); j++)
+            scores[i * PANEL + j] = -INFINITY;
+}
+
+static void attend(const void *context, int64_t task, int thread) {
+    const dg_call *call = context;
+    const dg_job *job = call->job;
+    const int64_t *shape = job->output.shape;
+    const int64_t *q_strides = job->inputs[0].strides, *k_strides = job->inputs[1].strides;
+    const int64_t *v_strides = job->inputs[2].strides, *mask_strides = job->inputs[3].strides;
+    const int64_t panels = dg_ceil_div(shape[2], PANEL);
+    const int64_t batch = task / panels / shape[1];
+    const int64_t head = task / panels % shape[1];
+    const int64_t query = task % panels * PANEL;
+    const int64_t count = dg_min(PANEL, shape[2] - query);
+    const int64_t depth = job->inputs[0].shape[3];
+    const int64_t all_keys = job->inputs[1].shape[2];
+    const int64_t seen_keys = job->attrs.causal ? dg_min(all_keys, query + count) : all_keys;
+
+    real *queries = (real *)(call->scratch + thread * thread_bytes(job));
+    real *results = queries + depth * PANEL;
+    real *scores = results + shape[3] * PANEL;
+    real *mask = scores + (int64_t)KEY_BLOCK * PANEL;
+    pack_panel(head_of(call, 0, batch, head) + query * q_strides[2], q_strides[3], q_strides[2], depth, count,
+               queries);
+    const real scale = (real)job->attrs.scale;
+    for (int64_t i = 0; i < depth * PANEL; i++)
+        queries[i] *= scale;
+    memset(results, 0, (size_t)(shape[3] * PANEL * REAL_BYTES));
+    running_softmax running;
+    for (int j = 0; j < PANEL; j++) {
+        running.highest[j] = -INFINITY;
+        running.total[j] = 0;
+    }
+
+    for (int64_t key = 0; key < seen_keys; key += KEY_BLOCK) {
+        const int64_t keys = dg_min(KEY_BLOCK, seen_keys - key);
+        multiply(&(product){keys, PANEL, depth, head_of(call, 1, batch, head) + key * k_strides[2],
+                            k_strides[2], k_strides[3], queries, PANEL, 0, scores, PANEL, false});
+        if (job->num_inputs == 4) {
+            pack_panel(head_of(call, 3, batch, head) + query * mask_strides[2] + key * mask_strides[3],
+                       mask_strides[3], mask_strides[2], keys, count, mask);
+            for (int64_t i = 0; i < keys * PANEL; i += LANES)
+                store(scores + i, load(scores + i) + load(mask + i));
+        }
+        if (job->attrs.causal)
+            hide_later_keys(scores, key, keys, query);
+        weigh_block(&running, scores, keys, results, key > 0 ? shape[3] : 0);
+        multiply(&(product){shape[3], PANEL, keys, head_of(call, 2, batch, head) + key * v_strides[2],
+                            v_strides[3], v_strides[2], scores, PANEL, 0, results, PANEL, true});
+    }
+
+    for (int lane = 0; lane < PANEL; lane += LANES) {
+        const vec total = load(running.total + lane);
+        const vec inverse = choose(total == 0, total, 1 / total);
+        for (real *row = results + lane; row < results + shape[3] * PANEL; row += PANEL)
+            store(row, load(row) * inverse);
+    }
+    const int64_t *strides = job->output.strides;
+    transpose(results, PANEL, shape[3], count,
+              (real *)call->output + batch * strides[0] + head * strides[1] + query * strides[2], strides[2]);
+}
+
+static dg_status run_attention(const dg_call *call) {
+    const int64_t *shape = call->job->output.shape;
+    dg_parallel(call->job->threads, shape[0] * shape[1] * dg_ceil_div(shape[2], PANEL), attend, call);
+    return DG_OK;
+}
+
+void DG_KERNEL(prepare_attention)(dg_job *job) {
+    const int64_t *shape = job->output.shape;
+    if (job->output.strides[3] != 1)
+        dg_make_dense(&job->output, NULL);
+    const double scores =
+        (double)(shape[0] * shape[1] * dg_round_up(shape[2], PANEL)) * (double)job->inputs[1].shape[2];
+    job->threads = dg_threads_for(scores * (2 + (double)(job->inputs[0].shape[3] + shape[3]) / PANEL));
+    job->scratch_bytes = job->threads * thread_bytes(job);
+    job->run = run_attention;
+}

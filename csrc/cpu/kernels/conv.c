@@ -1,0 +1,164 @@
+/* Chooses how a convolution runs, and holds the general way: weights [O, C KH KW] times a matrix of input
+ * patches [C KH KW, pixels], which is built one panel at a time and never as a whole. */
+#include "cpu/kernels/conv.h"
+
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/transpose.h"
+
+/* Channels of the input that are transposed in one go; also the length of the row of zeros for padding. */
+enum { CHANNEL_RUN = 64 };
+
+/* A batch entry is a group. */
+static gemm_place locate_group(const gemm *g, const dg_call *call, int64_t group) {
+    const dg_layout *layouts = g->job->inputs;
+    const int64_t filters = layouts[1].shape[0] / g->batches;
+    const real *input = (const real *)call->inputs[0] + group * layouts[1].shape[1] * layouts[0].strides[1];
+    const real *weight = (const real *)call->inputs[1] + group * filters * g->depth;
+    return (gemm_place){g->transposed ? weight : input, g->transposed ? input : weight, 0, group * filters};
+}
+
+static void pack_weights(const gemm *g, const real *weight, int64_t filter, int64_t count, real *panel) {
+    pack_panel(weight + filter * g->depth, 1, g->depth, g->depth, count, panel);
+}
+
+/* One tap for every channel: to[channel * to_stride + lane] comes from sources[lane], which may be NULL. */
+static void pack_tap(const real *const *sources, int64_t channels, int64_t channel_stride, real *to,
+                     int64_t to_stride) {
+    static const real zeros[CHANNEL_RUN] = {0};
+    if (channel_stride != 1 || channels < SQUARE) {
+        for (int lane = 0; lane < PANEL; lane++)
+            for (int64_t c = 0; c < channels; c++)
+                to[c * to_stride + lane] = sources[lane] ? sources[lane][c * channel_stride] : 0;
+        return;
+    }
+    for (int64_t c = 0; c < channels; c += CHANNEL_RUN) {
+        for (int lane = 0; lane < PANEL; lane += SQUARE) {
+            const real *rows[SQUARE];
+            for (int i = 0; i < SQUARE; i++)
+                rows[i] = sources[lane + i] ? sources[lane + i] + c : zeros;
+            transpose_strip(rows, dg_min(CHANNEL_RUN, channels - c), to + c * to_stride + lane, to_stride);
+        }
+    }
+}
+
+/* As pack_tap, when the lanes are `step` apart in memory and none is padding. `step` may be a constant. */
+DG_INLINE void pack_even_tap(const real *source, int64_t step, int64_t channels, int64_t channel_stride,
+                             real *restrict to, int64_t to_stride) {
+    for (int64_t c = 0; c < channels; c++)
+        for (int lane = 0; lane < PANEL; lane++)
+            to[c * to_stride + lane] = source[c * channel_stride + lane * step];
+}
+
+static void pack_patches(const gemm *g, const real *input, int64_t pixel, int64_t count, real *panel) {
+    const conv_shape s = conv_shape_of(g->job);
+    const dg_attrs *attrs = &g->job->attrs;
+    const int64_t *strides = g->job->inputs[0].strides;
+    const int64_t channels = g->job->inputs[1].shape[1];
+    const int64_t tap_stride = s.kernel_height * s.kernel_width * PANEL;
+    int64_t x = pixel % s.out_width;
+    int64_t y = pixel / s.out_width % s.out_height;
+    int64_t image = pixel / s.out_width / s.out_height;
+    const bool planar_run =
+        count == PANEL && x + PANEL <= s.out_width && (strides[1] != 1 || channels < SQUARE);
+    const int64_t step = attrs->stride[1] * strides[3];
+
+    int64_t tops[PANEL], lefts[PANEL], starts[PANEL];
+    for (int lane = 0; lane < PANEL; lane++) {
+        tops[lane] = y * attrs->stride[0] - attrs->padding[0];
+        lefts[lane] = x * attrs->stride[1] - attrs->padding[1];
+        starts[lane] = image * strides[0];
+        if (++x == s.out_width) {
+            x = 0;
+            y = y + 1 == s.out_height ? 0 : y + 1;
+            image += y == 0;
+        }
+    }
+    for (int64_t i = 0; i < s.kernel_height; i++) {
+        for (int64_t j = 0; j < s.kernel_width; j++, panel += PANEL) {
+            const real *sources[PANEL];
+            /* In a run along one row, the two ends tell whether any lane is padding. */
+            for (int pass = planar_run ? PANEL - 1 : 1; pass > 0; pass = pass > 1) {
+                for (int lane = 0; lane < PANEL; lane += pass) {
+                    const int64_t row = tops[lane] + i * attrs->dilation[0];
+                    const int64_t column = lefts[lane] + j * attrs->dilation[1];
+                    const bool inside =
+                        lane < count && row >= 0 && row < s.height && column >= 0 && column < s.width;
+                    sources[lane] =
+                        inside ? input + starts[lane] + row * strides[2] + column * strides[3] : NULL;
+                }
+                if (sources[0] && sources[PANEL - 1])
+                    break;
+            }
+            if (!planar_run || !sources[0] || !sources[PANEL - 1])
+                pack_tap(sources, channels, strides[1], panel, tap_stride);
+            else if (step == 1)
+                pack_even_tap(sources[0], 1, channels, strides[1], panel, tap_stride);
+            else if (step == 2)
+                pack_even_tap(sources[0], 2, channels, strides[1], panel, tap_stride);
+            else
+                pack_even_tap(sources[0], step, channels, strides[1], panel, tap_stride);
+        }
+    }
+}
+
+static bool both(const int64_t *pair, int64_t value) {
+    return pair[0] == value && pair[1] == value;
+}
+
+static gemm describe(const dg_job *job) {
+    const conv_shape s = conv_shape_of(job);
+    const int64_t groups = job->attrs.groups;
+    const int64_t pixels = s.images * s.out_height * s.out_width;
+    const int64_t filters = s.filters / groups;
+    const int64_t depth = s.channels / groups * s.kernel_height * s.kernel_width;
+    const bool is_matrix = both(&job->inputs[1].shape[2], 1) && both(job->attrs.stride, 1) &&
+                           both(job->attrs.padding, 0) && dg_is_channels_last(&job->inputs[0]);
+    if (is_matrix && !quicker_transposed(pixels, filters, depth))
+        return (gemm){job, groups, pixels, filters, depth, s.channels, 1, false, locate_group, pack_weights};
+    return (gemm){job, groups, filters, pixels, depth, depth, 1, true, locate_group, pack_patches};
+}
+
+static dg_status run_general(const dg_call *call) {
+    const gemm g = describe(call->job);
+    run_gemm(&g, call);
+    return DG_OK;
+}
+
+static dg_status run_winograd_if_finite(const dg_call *call) {
+    return run_winograd(call) ? DG_OK : run_general(call);
+}
+
+/* Its transforms cost as much as they save with few channels, or with few tiles to spread the filters' over.
+ */
+static bool suits_winograd(const dg_job *job) {
+    const conv_shape s = conv_shape_of(job);
+    return both(&job->inputs[1].shape[2], 3) && both(job->attrs.stride, 1) && both(job->attrs.dilation, 1) &&
+           job->attrs.groups == 1 && s.channels >= dg_max(16, LANES) && s.filters >= 16 &&
+           s.images * s.out_height * s.out_width >= 48 && dg_min(s.out_height, s.out_width) >= 3;
+}
+
+void DG_KERNEL(prepare_conv)(dg_job *job) {
+    const conv_shape s = conv_shape_of(job);
+    dg_make_dense(&job->inputs[1], NULL);
+    dg_want_channels_last(&job->output);
+    job->width = s.filters;
+    const double pixels = (double)(s.images * s.out_height * s.out_width);
+    const double work = (pixels + 8) * (double)dg_numel(&job->inputs[1]);
+
+    if (job->attrs.groups == s.channels && s.filters == s.channels && s.channels >= LANES) {
+        dg_want_channels_last(&job->inputs[0]);
+        job->threads = threads_for_product(3 * work);
+        job->scratch_bytes = depthwise_scratch_bytes(job);
+        job->run = run_depthwise;
+        return;
+    }
+    job->threads = threads_for_product(work);
+    job->run = run_general;
+    if (suits_winograd(job)) {
+        dg_want_channels_last(&job->inputs[0]);
+        job->scratch_bytes = winograd_scratch_bytes(job);
+        job->run = run_winograd_if_finite;
+    }
+    const gemm g = describe(job);
+    job->scratch_bytes = dg_max(job->scratch_bytes, gemm_scratch_bytes(&g));
+}

@@ -1,0 +1,44 @@
+/* A blocked, threaded product for operands of any size. Each thread packs a block of B that fits its L2
+ * cache and streams A past it. The caller says how B is packed, so a convolution is such a product too. */
+#ifndef DG_CPU_KERNELS_GEMM_H
+#define DG_CPU_KERNELS_GEMM_H
+
+#include "cpu/kernels/product.h"
+
+/* Where one batch entry's operands are, and where its result starts in the job's dense output. */
+typedef struct {
+    const real *a, *b;
+    int64_t row, column;
+} gemm_place;
+
+typedef struct gemm gemm;
+struct gemm {
+    const dg_job *job;
+    int64_t batches, rows, columns, depth;
+    int64_t a_row_stride, a_depth_stride;
+    bool transposed; /* the output holds C's transpose */
+    gemm_place (*locate)(const gemm *g, const dg_call *call, int64_t batch);
+    /* Fills panel[depth][PANEL] with `count` columns of B from `column` on, and zeros beyond them. */
+    void (*pack)(const gemm *g, const real *b, int64_t column, int64_t count, real *panel);
+};
+
+#define gemm_scratch_bytes DG_KERNEL(gemm_scratch_bytes)
+int64_t gemm_scratch_bytes(const gemm *g);
+
+#define run_gemm DG_KERNEL(run_gemm)
+void run_gemm(const gemm *g, const dg_call *call);
+
+/* Threads for this many multiply-adds. */
+static inline int threads_for_product(double multiply_adds) {
+    return dg_threads_for(multiply_adds / PANEL);
+}
+
+/* Whether a product of [m, k] activations and [n, k] weights is quicker as its transpose. That packs the
+ * activations in place of the weights, but has to transpose the result. Costs are in cycles. */
+static inline bool quicker_transposed(int64_t m, int64_t n, int64_t k) {
+    const double plain = (double)k * ((double)m * (double)dg_round_up(n, LANES) / PANEL + 0.8 * (double)n);
+    const double turned = (double)k * ((double)n * (double)dg_round_up(m, LANES) / PANEL + 0.6 * (double)m);
+    return turned + 0.5 * (double)m * (double)n < plain;
+}
+
+#endif
