@@ -1,0 +1,134 @@
+#include "graph/graph.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void clear_node(dg_node *node) {
+    free(node->inputs);
+    free(node->chain);
+    dg_storage_release(node->constant);
+}
+
+void dg_graph_clear(dg_graph *graph) {
+    for (int64_t i = 0; i < graph->nodes.count; i++)
+        clear_node(&graph->nodes.items[i]);
+    free(graph->nodes.items);
+    memset(&graph->nodes, 0, sizeof graph->nodes);
+}
+
+dg_value dg_graph_root(const dg_graph *graph, dg_value value) {
+    while (dg_node_at(graph, value)->op == DG_OP_VIEW)
+        value = dg_node_at(graph, value)->inputs[0];
+    return value;
+}
+
+dg_layout *dg_graph_layouts(const dg_graph *graph, int count, const dg_value *inputs) {
+    dg_layout *layouts = dg_zeroed(count, sizeof *layouts);
+    for (int i = 0; layouts && i < count; i++)
+        layouts[i] = dg_node_at(graph, inputs[i])->layout;
+    return layouts;
+}
+
+static bool any_failed(int count, const dg_value *values) {
+    for (int i = 0; i < count; i++)
+        if (values[i] == DG_NO_VALUE)
+            return true;
+    return false;
+}
+
+/* Zeroes whatever carries no meaning, so that equal layouts have equal bytes. */
+static void normalise(dg_layout *layout) {
+    for (int axis = 0; axis < DG_MAX_RANK; axis++) {
+        if (axis >= layout->rank)
+            layout->shape[axis] = 0;
+        if (layout->shape[axis] <= 1)
+            layout->strides[axis] = 0;
+    }
+}
+
+dg_value dg_graph_add(dg_graph *graph, const dg_node *node) {
+    if (any_failed(node->num_inputs, node->inputs))
+        return DG_NO_VALUE;
+    if (graph->nodes.count >= DG_MAX_NODES) {
+        dg_error_set(&graph->error, DG_BAD_VALUE, "the graph has more than %d nodes", DG_MAX_NODES);
+        return DG_NO_VALUE;
+    }
+    dg_node copy = *node;
+    copy.inputs = dg_zeroed(node->num_inputs, sizeof *copy.inputs);
+    copy.chain = node->chain ? malloc(sizeof *copy.chain) : NULL;
+    if (copy.constant)
+        dg_storage_retain(copy.constant);
+    if (copy.inputs && (copy.chain || !node->chain)) {
+        copy.from_literals = node->op != DG_OP_INPUT && !(dg_ops[node->op].flags & DG_EFFECT);
+        for (int i = 0; i < node->num_inputs; i++) {
+            copy.inputs[i] = node->inputs[i];
+            copy.from_literals &= dg_node_at(graph, node->inputs[i])->from_literals;
+        }
+        if (copy.chain)
+            *copy.chain = *node->chain;
+        normalise(&copy.layout);
+        normalise(&copy.view);
+        if (DG_APPEND(graph->nodes, copy))
+            return (dg_value)(graph->nodes.count - 1);
+    }
+    clear_node(&copy);
+    (void)DG_OUT_OF_MEMORY(&graph->error);
+    return DG_NO_VALUE;
+}
+
+dg_value dg_graph_op(dg_graph *graph, dg_op op, const dg_attrs *attrs, int count, const dg_value *inputs) {
+    if (any_failed(count, inputs))
+        return DG_NO_VALUE;
+    dg_node node = {.op = op, .num_inputs = count, .inputs = (dg_value *)inputs, .attrs = *attrs};
+    dg_layout *layouts = dg_graph_layouts(graph, count, inputs);
+    const dg_status status = layouts ? dg_infer(op, attrs, count, layouts, &node.layout, &graph->error)
+                                     : DG_OUT_OF_MEMORY(&graph->error);
+    free(layouts);
+    return status == DG_OK ? dg_graph_add(graph, &node) : DG_NO_VALUE;
+}
+
+dg_value dg_graph_constant(dg_graph *graph, const dg_tensor *tensor) {
+    return dg_graph_add(
+        graph, &(dg_node){.op = DG_OP_CONSTANT, .layout = tensor->layout, .constant = tensor->storage});
+}
+
+dg_value dg_graph_view(dg_graph *graph, dg_value base, const dg_layout *view) {
+    if (base == DG_NO_VALUE)
+        return DG_NO_VALUE;
+    dg_layout picks = *view;
+    const dg_node *node = dg_node_at(graph, base);
+    while (node->op == DG_OP_VIEW && dg_compose(&node->view, &picks, &picks)) {
+        base = node->inputs[0];
+        node = dg_node_at(graph, base);
+    }
+    if (picks.offset == 0 && dg_same_shape(&picks, &node->layout) && dg_is_row_major(&picks))
+        return base;
+    picks.dtype = node->layout.dtype;
+    return dg_graph_add(graph, &(dg_node){.op = DG_OP_VIEW,
+                                          .num_inputs = 1,
+                                          .inputs = &base,
+                                          .layout = dg_row_major(&picks),
+                                          .view = picks});
+}
+
+dg_value dg_graph_conform(dg_graph *graph, dg_value value, const dg_layout *to) {
+    if (value == DG_NO_VALUE)
+        return DG_NO_VALUE;
+    dg_layout stretched = dg_row_major(&dg_node_at(graph, value)->layout);
+    if (stretched.dtype != to->dtype)
+        value = dg_graph_op(graph, DG_OP_CAST, &(dg_attrs){.dtype = to->dtype}, 1, &value);
+    dg_broadcast(&stretched, to, &stretched);
+    return dg_graph_view(graph, value, &stretched);
+}
+
+dg_value dg_graph_structure(dg_graph *graph, dg_op op, int64_t index, dg_value first, dg_value second,
+                            const dg_layout *view) {
+    if (first == DG_NO_VALUE)
+        return DG_NO_VALUE;
+    return dg_graph_add(graph, &(dg_node){.op = op,
+                                          .num_inputs = dg_ops[op].arity,
+                                          .inputs = (dg_value[]){first, second},
+                                          .attrs = {.index = index},
+                                          .layout = dg_row_major(&dg_node_at(graph, first)->layout),
+                                          .view = view ? *view : (dg_layout){0}});
+}

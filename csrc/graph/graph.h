@@ -1,0 +1,80 @@
+/* The graph: single-assignment values with static shapes, in an order in which they can run.
+ *
+ * Besides the ops that compute (ops/op.h), a graph holds these. "Picks" means that the node's `view` is a
+ * layout over its first input taken as row-major, whichever way that input ends up lying in memory.
+ *
+ *   INPUT     Region `index` of the caller's memory (an argument or a weight), as a flat array.
+ *   CONSTANT  Data that the graph owns.
+ *   VIEW      The elements that it picks.
+ *   UPDATE    Its first input, with the picked elements replaced by its second.
+ *   ARRANGE   Its input, lying as `view` says, or densely in that order. Gone after the layout pass.
+ *   SNAPSHOT  Its input, out of reach of later stores. Gone after the layout pass.
+ *   FOREIGN   Callback `index`. Its RESULT nodes follow it directly.
+ *   CHECK     Stops the program unless its first input has the bytes of its second, a constant.
+ *   OUTPUT    Result `index` of the program, lying as `view` says.
+ *   STORE     Writes its second input to the picked elements of an INPUT. Stores come last, so a program that
+ *             stops early has changed nothing that the caller can see. */
+#ifndef DG_GRAPH_GRAPH_H
+#define DG_GRAPH_GRAPH_H
+
+#include "ops/step.h"
+
+/* A node's position. Builders return DG_NO_VALUE on failure, with the graph's `error` filled, and pass it
+ * on when they are given it, so a sequence of them needs one test at the end. */
+typedef int32_t dg_value;
+enum { DG_NO_VALUE = -1, DG_MAX_NODES = 1 << 22 };
+
+typedef struct {
+    dg_op op;
+    int num_inputs;
+    dg_value *inputs;
+    dg_attrs attrs;
+    dg_layout layout; /* dtype and shape; strides and offset count only once the graph is placed */
+    dg_layout view;
+    dg_storage *constant; /* row-major */
+    dg_chain *chain;      /* as in dg_step */
+    bool from_literals;   /* depends on no input and no foreign step */
+} dg_node;
+
+/* Owns its nodes' inputs, chains and constants. Start from {.backend = ...}. */
+typedef struct {
+    const dg_backend *backend;
+    DG_LIST(dg_node) nodes;
+    bool placed; /* the layout pass has run */
+    dg_error error;
+} dg_graph;
+
+void dg_graph_clear(dg_graph *graph);
+
+/* Valid until the next node is added. */
+static inline dg_node *dg_node_at(const dg_graph *graph, dg_value value) {
+    return &graph->nodes.items[value];
+}
+
+/* The node whose memory `value` lies in: itself, unless it is a view. */
+dg_value dg_graph_root(const dg_graph *graph, dg_value value);
+
+/* The layouts of the first `count` of `inputs`, for the caller to free. NULL if memory ran out. */
+dg_layout *dg_graph_layouts(const dg_graph *graph, int count, const dg_value *inputs);
+
+/* Adds a copy of `node` as it is. */
+dg_value dg_graph_add(dg_graph *graph, const dg_node *node);
+/* Adds a computing op, with its shape from the op's rule. */
+dg_value dg_graph_op(dg_graph *graph, dg_op op, const dg_attrs *attrs, int count, const dg_value *inputs);
+/* Shares the storage of `tensor`, which is row-major and never written again. */
+dg_value dg_graph_constant(dg_graph *graph, const dg_tensor *tensor);
+/* Adds no node for a view that changes nothing, and joins a view of a view where it can. */
+dg_value dg_graph_view(dg_graph *graph, dg_value base, const dg_layout *view);
+/* `value` converted to the dtype of `to` and stretched to its shape. */
+dg_value dg_graph_conform(dg_graph *graph, dg_value value, const dg_layout *to);
+/* Adds a structural node. It has the dtype and shape of its first input. */
+dg_value dg_graph_structure(dg_graph *graph, dg_op op, int64_t index, dg_value first, dg_value second,
+                            const dg_layout *view);
+
+/* Checks every rule above, and every shape. A failure is a bug in dsgraph. */
+dg_status dg_graph_verify(const dg_graph *graph, dg_error *error);
+
+/* One line per node, for the caller to free. NULL if memory ran out. */
+char *dg_graph_text(const dg_graph *graph);
+
+#endif

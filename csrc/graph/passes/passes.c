@@ -1,0 +1,42 @@
+#include "graph/passes/passes.h"
+
+#include <stdlib.h>
+
+dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *error) {
+    dg_graph to = {.backend = graph->backend, .placed = graph->placed};
+    DG_LIST(dg_value) inputs = {0};
+    dg_value *renamed = dg_zeroed(graph->nodes.count, sizeof *renamed);
+    dg_rewriter rewriter = {graph, &to, renamed, 0, context};
+    dg_status status = renamed && DG_RESERVE(to.nodes, graph->nodes.count) ? DG_OK : DG_OUT_OF_MEMORY(error);
+    for (; status == DG_OK && rewriter.position < graph->nodes.count; rewriter.position++) {
+        dg_node node = *dg_node_at(graph, rewriter.position);
+        if (!DG_RESERVE(inputs, node.num_inputs)) {
+            status = DG_OUT_OF_MEMORY(error);
+            break;
+        }
+        for (int i = 0; i < node.num_inputs; i++)
+            inputs.items[i] = renamed[node.inputs[i]];
+        node.inputs = inputs.items;
+        renamed[rewriter.position] = rule(&rewriter, &node);
+        if (renamed[rewriter.position] == DG_NO_VALUE) {
+            *error = to.error;
+            status = error->status;
+        }
+    }
+    free(inputs.items);
+    free(renamed);
+    dg_graph_clear(status == DG_OK ? graph : &to);
+    if (status == DG_OK)
+        *graph = to;
+    return status;
+}
+
+dg_status dg_optimize(dg_graph *graph, dg_error *error) {
+    static dg_pass *const pipeline[] = {dg_drop_dead, dg_fold_constants, dg_simplify, dg_merge_common,
+                                        dg_drop_dead, dg_choose_layouts, dg_fuse};
+    for (int i = 0; i < DG_COUNT(pipeline); i++) {
+        DG_TRY(pipeline[i](graph, error));
+        DG_TRY(dg_graph_verify(graph, error));
+    }
+    return DG_OK;
+}

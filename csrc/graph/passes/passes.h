@@ -1,0 +1,31 @@
+/* The passes. Each rebuilds the graph node by node, so new nodes land in a valid order by themselves. */
+#ifndef DG_GRAPH_PASSES_PASSES_H
+#define DG_GRAPH_PASSES_PASSES_H
+
+#include "graph/graph.h"
+
+/* Runs them all, and verifies the graph after each. */
+dg_status dg_optimize(dg_graph *graph, dg_error *error);
+
+typedef dg_status dg_pass(dg_graph *graph, dg_error *error);
+dg_pass dg_fold_constants, dg_simplify, dg_merge_common, dg_drop_dead, dg_choose_layouts, dg_fuse;
+
+/* What a rule returns for a node that nothing will use. */
+enum { DG_DROPPED = -2 };
+
+typedef struct {
+    const dg_graph *from;
+    dg_graph *to;
+    const dg_value *renamed; /* the values in `to` of the nodes so far */
+    dg_value position;       /* in `from`, of the node at hand */
+    void *context;
+} dg_rewriter;
+
+/* Gives the value in `to` that stands for `node`: a copy, free to change, whose inputs are already in `to`.
+ */
+typedef dg_value dg_rule(const dg_rewriter *rewriter, dg_node *node);
+
+/* On failure the graph is unchanged. */
+dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *error);
+
+#endif

@@ -1,0 +1,361 @@
+#include "graph/recorder.h"
+
+#include <stdlib.h>
+
+/* What one region or storage holds now. */
+typedef struct {
+    dg_value value;   /* DG_NO_VALUE for a region that has not been used */
+    dg_layout layout; /* how that value lies in it: dense, and all of it */
+    dg_value input;   /* a region's INPUT node */
+    bool written;
+    bool imported;
+} record;
+
+typedef struct {
+    dg_value input, value;
+    dg_layout view;
+} pending_store;
+
+struct dg_recorder {
+    uint64_t id;
+    dg_graph graph;
+    int64_t num_regions;
+    dg_region *regions;
+    DG_LIST(record) records; /* the regions' come first */
+    DG_LIST(pending_store) stores;
+    bool stopped;
+    bool refuses_imports;
+    dg_give_up_handler *handler;
+    void *context;
+};
+
+static _Thread_local dg_recorder *current;
+
+dg_recorder *dg_current_recorder(void) {
+    return current;
+}
+
+void dg_set_current_recorder(dg_recorder *recorder) {
+    current = recorder;
+}
+
+dg_recorder *dg_recorder_new(const dg_backend *backend, int64_t num_regions, const dg_region *regions,
+                             dg_give_up_handler *handler, void *context) {
+    static atomic_ullong last_id;
+    dg_recorder *recorder = malloc(sizeof *recorder);
+    if (!recorder)
+        return NULL;
+    *recorder = (dg_recorder){.id = ++last_id,
+                              .graph = {.backend = backend},
+                              .num_regions = num_regions,
+                              .regions = dg_zeroed(num_regions, sizeof *regions),
+                              .handler = handler,
+                              .context = context};
+    if (!recorder->regions || !DG_RESERVE(recorder->records, num_regions)) {
+        dg_recorder_free(recorder);
+        return NULL;
+    }
+    for (int64_t i = 0; i < num_regions; i++) {
+        recorder->regions[i] = regions[i];
+        recorder->records.items[recorder->records.count++] = (record){.value = DG_NO_VALUE};
+    }
+    return recorder;
+}
+
+void dg_recorder_free(dg_recorder *recorder) {
+    if (!recorder)
+        return;
+    dg_graph_clear(&recorder->graph);
+    free(recorder->regions);
+    free(recorder->records.items);
+    free(recorder->stores.items);
+    free(recorder);
+}
+
+static bool is_live(const dg_recorder *recorder) {
+    return recorder && !recorder->stopped;
+}
+
+void dg_give_up(dg_recorder *recorder, const char *reason, const char *message) {
+    if (!is_live(recorder))
+        return;
+    recorder->stopped = true;
+    recorder->handler(recorder->context, reason, message);
+}
+
+static void out_of_memory(dg_recorder *recorder) {
+    dg_give_up(recorder, "limit", "there is no memory for the recording");
+}
+
+static dg_value checked(dg_recorder *recorder, dg_value value) {
+    if (value == DG_NO_VALUE)
+        dg_give_up(recorder, "limit", recorder->graph.error.message);
+    return value;
+}
+
+/* ---- Finding a tensor's memory ---- */
+
+static int64_t region_holding(const dg_recorder *recorder, const dg_tensor *tensor) {
+    const uintptr_t address = (uintptr_t)dg_tensor_data(tensor);
+    int64_t low = 0;
+    for (int64_t high = recorder->num_regions; low < high;) {
+        const int64_t middle = (low + high) / 2;
+        if (recorder->regions[middle].address <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    const dg_region *region = low > 0 ? &recorder->regions[low - 1] : NULL;
+    return region && (int64_t)(address - region->address) + dg_bytes(&tensor->layout) <= region->bytes
+               ? low - 1
+               : -1;
+}
+
+/* Gives the tensor's record and its layout there, or NULL, having given up. */
+static record *find(dg_recorder *recorder, const dg_tensor *tensor, dg_layout *layout) {
+    const int64_t itemsize = dg_itemsize(tensor->layout.dtype);
+    const bool known = tensor->storage->recording == recorder->id;
+    const int64_t index = known ? tensor->storage->record : region_holding(recorder, tensor);
+    if (index < 0) {
+        dg_give_up(recorder, "unknown-tensor",
+                   "it uses a tensor that is neither an argument nor reachable from the target");
+        return NULL;
+    }
+    record *found = &recorder->records.items[index];
+    const int64_t distance =
+        known ? tensor->layout.offset * itemsize
+              : (int64_t)((uintptr_t)dg_tensor_data(tensor) - recorder->regions[index].address);
+    *layout = tensor->layout;
+    layout->offset = distance / itemsize;
+    if (index < recorder->num_regions && found->value == DG_NO_VALUE) {
+        found->layout = dg_flat(layout->dtype, recorder->regions[index].bytes / itemsize);
+        const dg_node input = {.op = DG_OP_INPUT, .attrs = {.index = index}, .layout = found->layout};
+        found->value = found->input = checked(recorder, dg_graph_add(&recorder->graph, &input));
+    }
+    if (!found->imported && (found->layout.dtype != layout->dtype || distance % itemsize))
+        dg_give_up(recorder, "unsupported", "it reads the same memory as two dtypes");
+    return recorder->stopped ? NULL : found;
+}
+
+/* ---- Reading and writing ---- */
+
+static dg_value constant_copy(dg_recorder *recorder, const dg_tensor *tensor) {
+    dg_graph *graph = &recorder->graph;
+    dg_tensor copy = {.layout = dg_row_major(&tensor->layout)};
+    dg_value value = DG_NO_VALUE;
+    if (dg_allocate(graph->backend, &copy, &graph->error) == DG_OK &&
+        dg_run_op(DG_OP_CAST, &(dg_attrs){.dtype = copy.layout.dtype}, 1, tensor, &copy, &graph->error) ==
+            DG_OK)
+        value = dg_graph_constant(graph, &copy);
+    dg_storage_release(copy.storage);
+    return checked(recorder, value);
+}
+
+static bool covers(const record *memory, const dg_layout *layout) {
+    return dg_numel(layout) == dg_numel(&memory->layout) && dg_is_dense(layout);
+}
+
+/* The record's value with its axes in memory order, so that offsets in the storage are row-major offsets. */
+static dg_value in_memory_order(dg_graph *graph, const record *memory) {
+    int order[DG_MAX_RANK];
+    dg_stride_order(&memory->layout, order);
+    const dg_layout logical = dg_row_major(&memory->layout);
+    const dg_layout permuted = dg_permuted(&logical, order);
+    return dg_graph_view(graph, memory->value, &permuted);
+}
+
+static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
+    if (recorder->stopped)
+        return DG_NO_VALUE;
+    if (dg_numel(&tensor->layout) == 0)
+        return constant_copy(recorder, tensor);
+    dg_layout layout;
+    const record *memory = find(recorder, tensor, &layout);
+    if (!memory)
+        return DG_NO_VALUE;
+    if (memory->imported) /* its owner may have changed it since the last read */
+        return constant_copy(recorder, tensor);
+    if (dg_same_strides(&layout, &memory->layout))
+        return memory->value;
+    return checked(recorder,
+                   dg_graph_view(&recorder->graph, in_memory_order(&recorder->graph, memory), &layout));
+}
+
+static void add_record(dg_recorder *recorder, dg_storage *storage, record memory) {
+    storage->recording = recorder->id;
+    storage->record = recorder->records.count;
+    if (!DG_APPEND(recorder->records, memory))
+        out_of_memory(recorder);
+}
+
+static void define(dg_recorder *recorder, const dg_tensor *tensor, dg_value value) {
+    if (checked(recorder, value) != DG_NO_VALUE)
+        add_record(recorder, tensor->storage, (record){.value = value, .layout = tensor->layout});
+}
+
+static void defer_store(dg_recorder *recorder, pending_store store) {
+    /* A store to the very elements of the one before makes that one pointless. */
+    const pending_store *last =
+        recorder->stores.count ? &recorder->stores.items[recorder->stores.count - 1] : NULL;
+    if (last && last->input == store.input && last->view.offset == store.view.offset &&
+        dg_same_strides(&last->view, &store.view))
+        recorder->stores.count--;
+    if (!DG_APPEND(recorder->stores, store))
+        out_of_memory(recorder);
+}
+
+static void write_tensor(dg_recorder *recorder, const dg_tensor *tensor, dg_value value) {
+    if (checked(recorder, value) == DG_NO_VALUE || dg_numel(&tensor->layout) == 0)
+        return;
+    dg_layout layout;
+    record *memory = find(recorder, tensor, &layout);
+    if (!memory)
+        return;
+    if (memory->imported) {
+        dg_give_up(recorder, "escape", "it writes to memory that belongs to NumPy or another library");
+        return;
+    }
+    memory->written = true;
+    if (memory - recorder->records.items < recorder->num_regions)
+        defer_store(recorder, (pending_store){memory->input, value, layout});
+    if (!covers(memory, &layout)) {
+        dg_graph *graph = &recorder->graph;
+        value = dg_graph_structure(graph, DG_OP_UPDATE, 0, in_memory_order(graph, memory), value, &layout);
+        if (checked(recorder, value) == DG_NO_VALUE)
+            return;
+        layout = dg_row_major(&dg_node_at(graph, value)->layout);
+    }
+    memory->value = value;
+    memory->layout = layout;
+}
+
+/* ---- Events ---- */
+
+/* For the caller to free. NULL, having given up, if memory ran out. */
+static dg_value *read_all(dg_recorder *recorder, int count, const dg_tensor *tensors) {
+    dg_value *values = dg_zeroed(count, sizeof *values);
+    if (!values)
+        out_of_memory(recorder);
+    for (int i = 0; values && i < count; i++)
+        values[i] = read_tensor(recorder, &tensors[i]);
+    return values;
+}
+
+void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,
+                  const dg_tensor *result) {
+    dg_value *values = is_live(recorder) ? read_all(recorder, count, inputs) : NULL;
+    if (values)
+        define(recorder, result, dg_graph_op(&recorder->graph, op, attrs, count, values));
+    free(values);
+}
+
+void dg_record_copy(dg_recorder *recorder, const dg_tensor *to, const dg_tensor *from, bool fresh) {
+    if (is_live(recorder))
+        (fresh ? define : write_tensor)(
+            recorder, to, dg_graph_conform(&recorder->graph, read_tensor(recorder, from), &to->layout));
+}
+
+void dg_record_literal(dg_recorder *recorder, const dg_tensor *tensor) {
+    if (is_live(recorder))
+        define(recorder, tensor, constant_copy(recorder, tensor));
+}
+
+void dg_record_import(dg_recorder *recorder, const dg_tensor *tensor) {
+    if (!is_live(recorder) || dg_numel(&tensor->layout) == 0 || region_holding(recorder, tensor) >= 0)
+        return;
+    if (recorder->refuses_imports)
+        dg_give_up(recorder, "escape",
+                   "it makes a tensor from host data that may come from a NumPy argument");
+    add_record(recorder, tensor->storage, (record){.imported = true});
+}
+
+void dg_refuse_imports(dg_recorder *recorder) {
+    if (is_live(recorder))
+        recorder->refuses_imports = true;
+}
+
+void dg_record_check(dg_recorder *recorder, const dg_tensor *tensor, const dg_tensor *seen) {
+    if (!is_live(recorder))
+        return;
+    dg_graph *graph = &recorder->graph;
+    const dg_value value = dg_graph_structure(graph, DG_OP_ARRANGE, 0, read_tensor(recorder, tensor),
+                                              DG_NO_VALUE, &seen->layout);
+    checked(recorder, dg_graph_structure(graph, DG_OP_CHECK, 0, value, dg_graph_constant(graph, seen), NULL));
+}
+
+void dg_record_foreign(dg_recorder *recorder, int64_t index, int num_inputs, int num_results,
+                       const dg_tensor *tensors) {
+    dg_value *values = is_live(recorder) ? read_all(recorder, num_inputs, tensors) : NULL;
+    if (!values)
+        return;
+    dg_graph *graph = &recorder->graph;
+    for (int i = 0; i < num_inputs; i++)
+        values[i] = dg_graph_structure(graph, DG_OP_ARRANGE, 0, values[i], DG_NO_VALUE, &tensors[i].layout);
+    const dg_node call = {
+        .op = DG_OP_FOREIGN, .num_inputs = num_inputs, .inputs = values, .attrs = {.index = index}};
+    dg_value step = checked(recorder, dg_graph_add(graph, &call));
+    free(values);
+    for (int i = 0; i < num_results; i++) {
+        const dg_tensor *result = &tensors[num_inputs + i];
+        const dg_node node = {.op = DG_OP_RESULT,
+                              .num_inputs = 1,
+                              .inputs = &step,
+                              .attrs = {.index = i},
+                              .layout = result->layout};
+        define(recorder, result, dg_graph_add(graph, &node));
+    }
+}
+
+void dg_record_output(dg_recorder *recorder, int64_t index, const dg_tensor *tensor) {
+    if (is_live(recorder))
+        checked(recorder, dg_graph_structure(&recorder->graph, DG_OP_OUTPUT, index,
+                                             read_tensor(recorder, tensor), DG_NO_VALUE, &tensor->layout));
+}
+
+void dg_record_stand_in(dg_recorder *recorder, dg_storage *storage, int64_t region) {
+    if (!is_live(recorder))
+        return;
+    storage->recording = recorder->id;
+    storage->record = region;
+}
+
+bool dg_is_from_literals(dg_recorder *recorder, const dg_tensor *tensor) {
+    if (!is_live(recorder) || dg_numel(&tensor->layout) == 0)
+        return is_live(recorder);
+    dg_layout layout;
+    const record *memory = find(recorder, tensor, &layout);
+    return memory && (memory->imported || dg_node_at(&recorder->graph, memory->value)->from_literals);
+}
+
+int64_t dg_recorded_place(dg_recorder *recorder, const dg_tensor *tensor, int64_t *offset) {
+    dg_layout layout;
+    const record *memory = is_live(recorder) ? find(recorder, tensor, &layout) : NULL;
+    if (!memory)
+        return -1;
+    if (memory->imported) {
+        dg_give_up(recorder, "escape", "it returns memory that belongs to NumPy or another library");
+        return -1;
+    }
+    *offset = layout.offset;
+    return memory - recorder->records.items;
+}
+
+bool dg_region_was_written(const dg_recorder *recorder, int64_t region) {
+    return recorder->records.items[region].written;
+}
+
+bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph) {
+    pending_store *stores = recorder->stores.items;
+    for (int64_t i = 0; is_live(recorder) && i < recorder->stores.count; i++)
+        stores[i].value =
+            dg_graph_structure(&recorder->graph, DG_OP_SNAPSHOT, 0, stores[i].value, DG_NO_VALUE, NULL);
+    for (int64_t i = 0; is_live(recorder) && i < recorder->stores.count; i++)
+        checked(recorder, dg_graph_structure(&recorder->graph, DG_OP_STORE, 0, stores[i].input,
+                                             stores[i].value, &stores[i].view));
+    if (!is_live(recorder))
+        return false;
+    recorder->stopped = true;
+    *graph = recorder->graph;
+    recorder->graph = (dg_graph){.backend = graph->backend};
+    return true;
+}
