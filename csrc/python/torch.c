@@ -1,0 +1,97 @@
+#include "python/torch.h"
+
+#include "python/dlpack.h"
+
+static struct {
+    PyTypeObject *tensor_type, *parameter_type, *device_type;
+    const dl_exchange *exchange;
+    PyObject *switches, *mark_written;
+    PyObject *name, *requires_grad, *is_neg;
+} torch;
+
+static PyObject *connect_torch(PyObject *module, PyObject *args) {
+    (void)module;
+    PyTypeObject *tensor_type = NULL;
+    PyObject *capsule = NULL;
+    if (!PyArg_ParseTuple(args, "O!O!O!OO!O:connect_torch", &PyType_Type, &tensor_type, &PyType_Type,
+                          &torch.parameter_type, &PyType_Type, &torch.device_type, &capsule, &PyTuple_Type,
+                          &torch.switches, &torch.mark_written))
+        return NULL;
+    Py_INCREF(args); /* keeps all of them for good */
+    torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!torch.exchange || !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
+        !(torch.is_neg = PyUnicode_InternFromString("is_neg")))
+        return NULL;
+    if (torch.exchange->major != 1 || !torch.exchange->describe)
+        return PyErr_Format(PyExc_ImportError, "this torch's DLPack exchange API is not version 1.x");
+    torch.tensor_type = tensor_type;
+    Py_RETURN_NONE;
+}
+
+int dg_notice_torch(void) {
+    if (torch.tensor_type)
+        return 0;
+    if (!torch.name && !(torch.name = PyUnicode_InternFromString("torch")))
+        return -1;
+    const PyObject *found = PyDict_GetItem(PyImport_GetModuleDict(), torch.name);
+    if (!found || found == Py_None)
+        return 0;
+    PyObject *ours = PyImport_ImportModule("dsgraph._torch");
+    Py_XDECREF(ours);
+    return ours ? 0 : -1;
+}
+
+bool dg_is_torch_tensor(PyObject *object) {
+    return torch.tensor_type && PyObject_TypeCheck(object, torch.tensor_type);
+}
+
+bool dg_is_torch_value(PyObject *object) {
+    return torch.tensor_type && Py_IS_TYPE(object, torch.device_type);
+}
+
+const char *dg_describe(PyObject *object, dg_memory *memory) {
+    if (torch.tensor_type &&
+        (Py_IS_TYPE(object, torch.parameter_type) || Py_IS_TYPE(object, torch.tensor_type))) {
+        dl_tensor described;
+        if (torch.exchange->describe(object, &described) == 0)
+            return dg_describe_dlpack(&described, memory);
+        PyErr_Clear();
+        return "it is not a plain strided tensor";
+    }
+    if (dg_is_array(object))
+        return dg_describe_array(object, memory);
+    if (!dg_is_tensor(object))
+        return "it is of a subclass of torch.Tensor";
+    const dg_tensor *tensor = dg_tensor_of(object);
+    *memory = (dg_memory){dg_tensor_data(tensor), tensor->layout, tensor->storage->read_only};
+    memory->layout.offset = 0;
+    return memory->address ? NULL : "it has no data";
+}
+
+int dg_torch_flags(PyObject *tensor) {
+    PyObject *requires_grad = PyObject_GetAttr(tensor, torch.requires_grad);
+    PyObject *negated = requires_grad ? PyObject_CallMethodNoArgs(tensor, torch.is_neg) : NULL;
+    const int flags =
+        !negated ? -1
+                 : (requires_grad == Py_True ? DG_REQUIRES_GRAD : 0) | (negated == Py_True ? DG_NEGATED : 0);
+    Py_XDECREF(requires_grad);
+    Py_XDECREF(negated);
+    return flags;
+}
+
+PyObject *dg_torch_switches(void) {
+    return torch.tensor_type ? torch.switches : NULL;
+}
+
+int dg_torch_mark_written(PyObject *tensors) {
+    PyObject *result = PyObject_CallOneArg(torch.mark_written, tensors);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+PyMethodDef dg_torch_functions[] = {
+    {"connect_torch", connect_torch, METH_VARARGS,
+     "connect_torch($module, tensor_type, parameter_type, device_type, exchange, switches, mark_written, "
+     "/)\n--\n\n"},
+    {0},
+};

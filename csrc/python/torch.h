@@ -1,0 +1,28 @@
+/* Torch's tensors and global switches, seen through DLPack and Python calls alone. dsgraph._torch hands these
+ * over when it is imported, which happens on the first graphed call after torch itself has been. */
+#ifndef DG_PYTHON_TORCH_H
+#define DG_PYTHON_TORCH_H
+
+#include "python/tensor.h"
+
+/* Returns -1 with an exception set. */
+int dg_notice_torch(void);
+
+bool dg_is_torch_tensor(PyObject *object);
+bool dg_is_torch_value(PyObject *object);
+
+/* For a tensor of ours or torch's, or an array. NULL on success; otherwise why we cannot read its memory.
+ * Sets no exception. */
+const char *dg_describe(PyObject *object, dg_memory *memory);
+
+/* What DLPack does not tell. As bits; -1 with an exception set. */
+enum { DG_REQUIRES_GRAD = 1, DG_NEGATED = 2 };
+int dg_torch_flags(PyObject *tensor);
+
+/* A tuple of functions of no arguments, whose results are part of every key. Borrowed; NULL without torch. */
+PyObject *dg_torch_switches(void);
+
+/* Tells autograd that these tensors (a sequence) were written. Returns -1 with an exception set. */
+int dg_torch_mark_written(PyObject *tensors);
+
+#endif

@@ -1,0 +1,73 @@
+/* One walk over Python objects serves both a call's arguments and a target's state. It gives a key, which is
+ * equal for two walks only if a recording of one holds for the other, and lists the tensors on the way.
+ *
+ * Containers and plain objects count by structure, and numbers and strings by type and value. Classes,
+ * modules and objects that we cannot see into count by identity. An argument's tensors count by layout and by
+ * how they overlap; the state's count by identity and address. */
+#ifndef DG_PYTHON_WALK_H
+#define DG_PYTHON_WALK_H
+
+#include "python/guard.h"
+#include "python/tensor.h"
+
+typedef struct {
+    int64_t object; /* an index into the walk's `objects` */
+    dg_memory memory;
+    int flags; /* torch's, from dg_torch_flags */
+} dg_found_tensor;
+
+/* A tensor's addresses, with the highest end among it and those that start before it. */
+typedef struct {
+    uintptr_t start, end, reach;
+    int64_t tensor;
+} dg_extent;
+
+/* Start from a zeroed one, with `guarded` set if wanted. */
+typedef struct {
+    bool guarded;
+    bool is_state;
+    bool training;       /* some module is in training mode */
+    const char *problem; /* why no recording can use this walk, or NULL */
+    DG_LIST(uint64_t) key;
+    DG_LIST(PyObject *)
+    objects; /* owned: each tensor and mutable object, once. Equal keys give equal positions */
+    DG_LIST(PyObject *) pinned; /* owned: those whose addresses are in the key */
+    DG_LIST(int64_t) opaque;    /* indices into `objects` of those with state that we cannot see */
+    DG_LIST(dg_found_tensor) tensors;
+    DG_LIST(dg_extent) extents; /* of the tensors that are not empty, by address */
+    DG_LIST(dg_guard) guards;
+    struct {
+        int32_t *slots; /* an index into `objects` plus one, or 0 */
+        int64_t size;
+    } seen;
+    int depth;
+} dg_walk;
+
+/* These return -1 with an exception set. A walk that only has a `problem` succeeds. */
+int dg_walk_state(dg_walk *walk, PyObject *roots);
+/* The arguments are laid out as in a vectorcall. */
+int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject *const *args,
+                 Py_ssize_t count, PyObject *keywords);
+void dg_walk_clear(dg_walk *walk);
+
+PyObject *dg_walk_key(const dg_walk *walk);
+/* Whether a guarded walk would still find the same. Sets no exception. */
+bool dg_walk_holds(const dg_walk *walk);
+bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor);
+bool dg_walk_overlaps(const dg_walk *walk, const dg_memory *memory);
+
+/* Between walk.c and walk_objects.c. All return -1 with an exception set. */
+int dg_walk_object(dg_walk *walk, PyObject *object);
+int dg_add_token(dg_walk *walk, uint64_t token);
+
+/* Python's face of a guarded walk. */
+typedef struct {
+    PyObject_HEAD
+    dg_walk walk;
+} SnapshotObject;
+
+static inline dg_walk *dg_walk_of(PyObject *snapshot) {
+    return &((SnapshotObject *)snapshot)->walk;
+}
+
+#endif

@@ -1,0 +1,253 @@
+"""Compiles a call's result, and its writes to argument objects, into the calls that redo them after a replay.
+
+The format is described in csrc/python/replay.h.
+"""
+
+import contextlib
+import enum
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsgraph import _C
+from dsgraph._capture import torch_support
+from dsgraph._capture.regions import Regions
+from dsgraph._capture.tensors import TensorKind, is_dense, span
+from dsgraph._errors import Decline
+
+_IMMUTABLE = (
+    type(None), type(Ellipsis), int, float, complex, str, bytes, range, enum.Enum, type, types.ModuleType,
+    _C.dtype, np.dtype, np.number, np.bool_,
+)  # fmt: skip
+
+
+class _Space(enum.IntEnum):
+    CONSTANT = 0
+    ARGUMENT = 1
+    STATE = 2
+    CALL = 3
+    OUTPUT = 4  # these become the first calls
+
+
+class _Reference(NamedTuple):
+    space: _Space
+    position: int
+
+
+class Output(NamedTuple):
+    """A program output, as the recorded call made it."""
+
+    kind: TensorKind
+    tensor: Any
+
+
+def _slots(cls: type) -> list[types.MemberDescriptorType]:
+    declared = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
+    return [
+        member for members in declared for member in members if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _dict_base(value: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(value, OrderedDict) else dict
+
+
+class Recipe:
+    def __init__(
+        self,
+        recording: _C.Recording,
+        regions: Regions,
+        kinds: list[TensorKind],
+        state: _C.Snapshot,
+        call: _C.Snapshot,
+    ) -> None:
+        self._recording, self._regions, self._kinds, self._snapshot = recording, regions, kinds, call
+        self._constants: list[object] = list(call.pinned())  # first, since the key holds their addresses
+        self._calls: list[tuple[Callable[..., Any] | None, tuple[_Reference, ...]]] = []
+        self._known = {
+            id(value): _Reference(space, position)
+            for space, values in (
+                (_Space.CONSTANT, self._constants),
+                (_Space.STATE, state.objects()),
+                (_Space.ARGUMENT, call.objects()),
+            )
+            for position, value in enumerate(values)
+        }
+        self._rebuilt: list[object] = []  # keeps the ids in `_known` from being reused
+        self._output_of_memory: dict[int, int] = {}
+        torch = torch_support()
+        self._immutable = _IMMUTABLE + (torch.immutable_types if torch else ())
+        self.outputs: list[Output] = []
+        self.flatness = 0
+
+    def rebuild(self, result: Any) -> None:
+        for changed in {id(value): value for value in self._snapshot.changed()}.values():
+            self._redo_writes(changed)
+        writes_arguments = bool(self._calls)
+        self._mark_written()
+        self._call(None, self._reference(result))
+        items = result if type(result) in (tuple, list) else [result]
+        outputs = [_Reference(_Space.OUTPUT, position) for position in range(len(self.outputs))]
+        if not writes_arguments and [self._known.get(id(item)) for item in items] == outputs:
+            self.flatness = 2 if items is result else 1
+
+    def encoded(self) -> tuple[tuple[object, ...], tuple[tuple[Any, ...], ...]]:
+        """The constants and the calls."""
+
+        def encode(space: _Space, position: int) -> int:
+            return 4 * (position + (len(self.outputs) if space is _Space.CALL else 0)) + min(
+                space, _Space.CALL
+            )
+
+        allocations = [(kind.allocator(tensor),) for kind, tensor in self.outputs]
+        calls = [(function, *(encode(*reference) for reference in args)) for function, args in self._calls]
+        return tuple(self._constants), (*allocations, *calls)
+
+    def _call(self, function: Callable[..., Any] | None, *args: _Reference) -> _Reference:
+        self._calls.append((function, args))
+        return _Reference(_Space.CALL, len(self._calls) - 1)
+
+    def _constant(self, value: object) -> _Reference:
+        self._constants.append(value)
+        return _Reference(_Space.CONSTANT, len(self._constants) - 1)
+
+    def _remember(self, value: object, reference: _Reference) -> _Reference:
+        self._rebuilt.append(value)
+        return self._known.setdefault(id(value), reference)
+
+    def _reference(self, value: Any) -> _Reference:
+        if id(value) in self._known:
+            return self._known[id(value)]
+        if isinstance(value, self._immutable) or type(value) is object:
+            return self._constant(value)
+        for kind in self._kinds:
+            if kind.owns(value):
+                return self._remember(value, self._tensor(kind, value))
+        if type(value) is slice:
+            return self._call(slice, *map(self._reference, (value.start, value.stop, value.step)))
+        if type(value) in (tuple, set, frozenset):
+            items = self._tuple(value)
+            return self._remember(value, items if type(value) is tuple else self._call(type(value), items))
+        reference = self._remember(value, self._blank(value))
+        self._fill_items(reference, value)
+        if getattr(value, "__dict__", None):
+            self._fill_items(self._call(vars, reference), vars(value))
+        self._fill_slots(reference, value)
+        return reference
+
+    # Containers and plain objects. Their own __init__, __setattr__ and __setitem__ have run once and do not again.
+
+    def _tuple(self, items: Any) -> _Reference:
+        return self._call(None, *map(self._reference, items))
+
+    def _blank(self, value: Any) -> _Reference:
+        cls = type(value)
+        if cls is defaultdict:
+            factory = value.default_factory
+            return self._call(defaultdict, self._reference(factory))
+        base: Any = next(
+            b for b in (OrderedDict, dict, list, tuple, types.SimpleNamespace, object) if issubclass(cls, b)
+        )
+        try:
+            if (
+                base is tuple
+                and "__new__" in vars(cls)
+                and isinstance(cls.__new__, types.BuiltinFunctionType)
+            ):
+                return self._call(cls, self._tuple(value))  # torch.Size, torch.return_types
+            if not isinstance(value, defaultdict):
+                base.__new__(cls)  # refuses classes with native state of their own
+                contents = [self._tuple(value)] if base is tuple else []
+                return self._call(base.__new__, self._constant(cls), *contents)
+        except TypeError:
+            pass
+        raise Decline("result", f"it returns a {cls.__name__}, which a replay cannot rebuild")
+
+    def _fill_items(self, reference: _Reference, value: Any) -> None:
+        if isinstance(value, list):
+            self._call(list.extend, reference, self._tuple(list.__iter__(value)))
+        elif isinstance(value, dict):
+            base = _dict_base(value)
+            for key, item in base.items(value):
+                self._call(base.__setitem__, reference, self._reference(key), self._reference(item))
+
+    def _fill_slots(self, reference: _Reference, value: object) -> None:
+        for slot in _slots(type(value)):
+            with contextlib.suppress(AttributeError):  # an empty slot
+                self._call(slot.__set__, reference, self._reference(slot.__get__(value)))
+
+    def _redo_writes(self, changed: Any) -> None:
+        """An argument's contents are part of the key, so what it holds afterwards is the same on every call."""
+        reference = self._known.get(id(changed))
+        slots = _slots(type(changed))
+        only_slots = (
+            slots
+            and not hasattr(changed, "__dict__")
+            and all(hasattr(changed, slot.__name__) for slot in slots)
+        )
+        if (
+            reference is None
+            or reference.space is not _Space.ARGUMENT
+            or not (isinstance(changed, list | dict) or only_slots)
+        ):
+            raise Decline(
+                "argument",
+                f"it changes an argument's {type(changed).__name__} in a way that cannot be redone",
+            )
+        if not only_slots:
+            self._call((list if isinstance(changed, list) else _dict_base(changed)).clear, reference)
+        self._fill_items(reference, changed)
+        self._fill_slots(reference, changed)
+
+    # Tensors.
+
+    def _tensor(self, kind: TensorKind, tensor: Any) -> _Reference:
+        recorded = kind.recorded(tensor)
+        if recorded.numel() == 0:
+            return self._call(kind.allocator(tensor))
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        memory, offset, length = self._recording.place(recorded)
+        if memory < 0:
+            raise Decline("unknown-tensor", "it returns a tensor of unknown origin")
+        if memory < len(self._regions.all):
+            base, offset = self._callers_tensor(kind, tensor, memory, offset)
+        else:
+            # Fresh memory is an output as a whole, so that results which share it go on sharing it.
+            is_whole = recorded.numel() == length and is_dense(shape, strides)
+            is_new = memory not in self._output_of_memory
+            if is_new:
+                self._output_of_memory[memory] = len(self.outputs)
+                self._recording.output(
+                    len(self.outputs), recorded if is_whole else _C.as_strided(recorded, length, 1, -offset)
+                )
+                self.outputs.append(
+                    Output(kind, tensor if is_whole else kind.view(tensor, (length,), (1,), -offset))
+                )
+            base = _Reference(_Space.OUTPUT, self._output_of_memory[memory])
+            if is_new and is_whole:
+                return base
+        return self._call(kind.view, base, *map(self._constant, (shape, strides, offset)))
+
+    def _callers_tensor(
+        self, kind: TensorKind, tensor: Any, memory: int, offset: int
+    ) -> tuple[_Reference, int]:
+        """The argument or weight that `tensor` is a view of, and its offset from that."""
+        region = self._regions.all[memory]
+        itemsize = tensor.dtype.itemsize
+        start = region.start + offset * itemsize
+        end = start + span(tensor.shape, tensor.stride()) * itemsize
+        for member in region.members:
+            base = member.tensor
+            if kind.owns(base) and base.dtype == tensor.dtype and member.start <= start and end <= member.end:
+                return self._known[id(base)], (start - member.start) // itemsize
+        raise Decline("result", "it returns a view of memory that no single tensor of the caller's holds")
+
+    def _mark_written(self) -> None:
+        for region, written in zip(self._regions.all, self._recording.written(), strict=True):
+            for tensor in {id(member.tensor): member.tensor for member in region.members if written}.values():
+                for kind in self._kinds:
+                    if kind.owns(tensor) and (marker := kind.marker(tensor)):
+                        self._call(marker, self._known[id(tensor)])

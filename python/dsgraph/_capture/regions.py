@@ -1,0 +1,53 @@
+"""The caller's memory during one call: the arguments' and the state's tensors, joined where they overlap."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dsgraph import _C
+
+
+class Member(NamedTuple):
+    start: int
+    end: int
+    in_state: bool
+    number: int
+    """Its position among its snapshot's tensors."""
+    tensor: Any
+
+
+@dataclass
+class Region:
+    start: int
+    end: int
+    members: list[Member]
+
+
+class Regions:
+    """Region i is input i of the program. A call with the same key has the same regions, though elsewhere."""
+
+    def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+        members = [
+            Member(address, address + size, snapshot is state, number, tensor)
+            for snapshot in (call, state)
+            for number, (tensor, address, size) in enumerate(snapshot.tensors())
+            if size
+        ]
+        self.all: list[Region] = []
+        for member in sorted(members, key=lambda member: member.start):
+            if not self.all or member.start >= self.all[-1].end:
+                self.all.append(Region(member.start, member.end, []))
+            self.all[-1].end = max(self.all[-1].end, member.end)
+            self.all[-1].members.append(member)
+        self._starts = [region.start for region in self.all]
+
+    def spans(self) -> list[tuple[int, int]]:
+        return [(region.start, region.end - region.start) for region in self.all]
+
+    def sources(self) -> tuple[tuple[bool, int], ...]:
+        """For each region, the tensor that starts where it does."""
+        return tuple((region.members[0].in_state, region.members[0].number) for region in self.all)
+
+    def holding(self, start: int, end: int) -> int | None:
+        index = bisect.bisect_right(self._starts, start) - 1
+        return index if index >= 0 and end <= self.all[index].end else None

@@ -1,0 +1,48 @@
+"""Runs a new program once on the recorded call's inputs, and compares its outputs with that call's.
+
+This catches a kernel that is broken on hardware we never saw. The tolerances are loose, and a few elements may
+differ, because a rounding difference ahead of a comparison or an argmax changes a value outright.
+"""
+
+import numpy as np
+
+from dsgraph import _C
+from dsgraph._capture.recipe import Output
+from dsgraph._errors import Decline
+
+_TOLERANCES = {_C.float64: 1e-6, _C.float32: 1e-2, _C.float16: 0.1, _C.bfloat16: 0.25}
+_SHARE_THAT_MAY_DIFFER = 0.02
+_MOST_COMPARED = 1 << 16
+
+
+def _sample(tensor: _C.Tensor) -> np.ndarray:
+    """Evenly spaced elements of a dense tensor. An odd step visits every column of a power-of-two width."""
+    step = tensor.numel() // _MOST_COMPARED | 1
+    return _C.as_strided(tensor, tensor.numel() // step, step, 0).to(_C.float64).numpy()
+
+
+def _agree(actual: _C.Tensor, expected: _C.Tensor) -> bool:
+    got, wanted = _sample(actual), _sample(expected)
+    tolerance = _TOLERANCES.get(expected.dtype, 0.0)
+    sizes = np.abs(wanted[np.isfinite(wanted)])
+    with np.errstate(all="ignore"):
+        typical = float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
+        close = np.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    return bool(np.count_nonzero(~close) <= _SHARE_THAT_MAY_DIFFER * close.size)
+
+
+def check_outputs(
+    replay: _C.Replay, state: _C.Snapshot, call: _C.Snapshot, arenas: list[_C.Tensor], expected: list[Output]
+) -> None:
+    try:
+        outputs = replay.trial(state, call, arenas)
+    except Exception as error:
+        reason = "limit" if isinstance(error, MemoryError) else "self-check"
+        raise Decline(reason, f"its program failed on the recorded inputs: {error!r}") from None
+    if outputs is None:
+        raise Decline("host-read", "it reads a value on the host that rounds differently in its program")
+    for position, (output, (kind, tensor)) in enumerate(zip(outputs, expected, strict=True)):
+        if not _agree(kind.shared(output), kind.shared(tensor)):
+            raise Decline(
+                "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
+            )

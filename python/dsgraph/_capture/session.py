@@ -1,0 +1,76 @@
+"""One recorded call: running the target under the recorders, and turning what they saw into a Replay."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dsgraph import _C
+from dsgraph._capture import arrays, hidden_state, torch_support
+from dsgraph._capture.recipe import Recipe
+from dsgraph._capture.regions import Regions
+from dsgraph._capture.self_check import check_outputs
+from dsgraph._capture.tensors import OwnTensors, TensorKind
+from dsgraph._errors import Decline
+
+
+class _FirstDecline:
+    """Apart from the Session, so that no cycle keeps a call's tensors alive until the collector runs."""
+
+    decline: Decline | None = None
+
+    def note(self, reason: str, cause: str) -> None:
+        self.decline = self.decline or Decline(reason, cause)
+
+
+class Session:
+    def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+        self._state, self._call = state, call
+        self._regions = Regions(state, call)
+        self._first = _FirstDecline()
+        self._arrays = arrays.among(call)
+        watched = hidden_state.watched_names(with_arrays=bool(self._arrays))
+        self._recording = _C.Recording(
+            self._regions.spans(), self._first.note, watched, hidden_state.on_watched_call
+        )
+        torch = torch_support()
+        self._torch = torch.recorder(self._recording, self._regions, state, call) if torch else None
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the target, once and for real."""
+        if self._arrays:
+            self._recording.refuse_imports()
+            function = arrays.watching(function, self._call)
+        if self._torch:
+            function = self._torch.watching(function)
+        before = hidden_state.fingerprint(self._state, self._call)
+        result = self._recording.run(function, *args, **kwargs)
+        if hidden_state.fingerprint(self._state, self._call) != before:
+            self._first.note("random", "it draws from a NumPy generator or a counter")
+        return result
+
+    def build(self, result: Any, arenas: list[_C.Tensor], max_bytes: int) -> _C.Replay:
+        """Raises Decline if the call cannot be replayed."""
+        kinds: list[TensorKind] = [OwnTensors(), *([self._torch.tensors] if self._torch else [])]
+        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
+        try:
+            if self._first.decline is None:
+                recipe.rebuild(result)
+            program = self._recording.finish()
+        except RecursionError:
+            raise Decline("result", "its result is nested too deeply") from None
+        except MemoryError:
+            raise Decline("limit", "there is no memory for its program") from None
+        except (ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
+            raise Decline(
+                "internal", f"building its program failed, which is a bug in dsgraph: {error}"
+            ) from None
+        finally:
+            if self._first.decline is not None:
+                raise self._first.decline
+        assert program is not None
+        if (needed := program.arena_bytes + program.constant_bytes) > max_bytes:
+            raise Decline("limit", f"its program needs {needed} bytes, and max_bytes is {max_bytes}")
+        foreign = tuple((step, step.has_effects) for step in self._torch.foreign_steps) if self._torch else ()
+        replay = _C.Replay(program, self._regions.sources(), *recipe.encoded(), foreign, recipe.flatness)
+        if not any(self._recording.written()) and not any(has_effects for _, has_effects in foreign):
+            check_outputs(replay, self._state, self._call, arenas, recipe.outputs)
+        return replay

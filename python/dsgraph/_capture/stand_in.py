@@ -1,0 +1,58 @@
+"""A wrapper's attributes, which are its target's."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from dsgraph import _C
+from dsgraph._capture.wrapper import wrapper_of
+
+_RETURN_SELF = frozenset(
+    ["apply", "bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "requires_grad_", "to", "train", "type"]
+)
+
+
+def _keeping_the_wrapper(
+    graphed: _C.Graphed, target: object, method: Callable[..., Any]
+) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        return graphed if result is target else result
+
+    return call
+
+
+def _deep_copy(graphed: _C.Graphed, memo: dict[int, Any]) -> _C.Graphed:
+    wrapper, method = wrapper_of(graphed)
+    duplicate = _C.Graphed(copy.deepcopy(wrapper.target, memo), **dataclasses.asdict(wrapper.options))
+    return duplicate if method is None else getattr(duplicate, method)
+
+
+def _refuse_pickling(*_: object) -> NoReturn:
+    raise TypeError("a Graphed cannot be pickled; pickle dsgraph.unwrap(wrapper) and wrap it again")
+
+
+def attribute(graphed: _C.Graphed, name: str) -> Any:
+    wrapper, method = wrapper_of(graphed)
+    target = wrapper.function(method)
+    if method is None and name in wrapper.options.methods:
+        return _C.graphed_method(target, name, wrapper)
+    match name:
+        case "__call__":
+            return graphed
+        case "__class__" if inspect.isroutine(target):
+            return _C.Graphed
+        case "__wrapped__" if inspect.isroutine(target):
+            return target
+        case "__deepcopy__":
+            return functools.partial(_deep_copy, graphed)
+        case "__reduce_ex__" | "__reduce__":
+            return _refuse_pickling
+    value = getattr(target, name)
+    if name == "forward":
+        return functools.update_wrapper(functools.partial(graphed), value, updated=())
+    return _keeping_the_wrapper(graphed, target, value) if name in _RETURN_SELF and callable(value) else value

@@ -1,0 +1,66 @@
+"""What the recipe and the self-check need from each library's tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from dsgraph import _C
+from dsgraph._errors import Decline
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to just past its last."""
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+    )
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """No gaps, and no element twice."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != expected:
+            return not all(shape)
+        expected *= size
+    return True
+
+
+class TensorKind(Protocol):
+    def owns(self, value: object) -> bool: ...
+
+    def recorded(self, tensor: Any) -> _C.Tensor:
+        """The tensor as the recorder knows it. Raises Decline if it cannot be a replay's result."""
+
+    def allocator(self, like: Any) -> Callable[[], Any]:
+        """Makes uninitialised tensors with this one's dtype, shape and strides."""
+
+    @staticmethod
+    def view(base: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        """A view at an offset from the first element of `base`."""
+
+    def shared(self, tensor: Any) -> _C.Tensor:
+        """One of our tensors over the same memory."""
+
+    def marker(self, written: Any) -> Callable[[Any], object] | None:
+        """What has to be called on a caller's tensor after a replay has written to its memory."""
+
+
+class OwnTensors:
+    def owns(self, value: object) -> bool:
+        return isinstance(value, _C.Tensor)
+
+    def recorded(self, tensor: _C.Tensor) -> _C.Tensor:
+        if type(tensor) is not _C.Tensor:
+            raise Decline("result", f"it returns a new {type(tensor).__name__}, which is not a plain tensor")
+        return tensor
+
+    def allocator(self, like: _C.Tensor) -> Callable[[], _C.Tensor]:
+        return functools.partial(_C.empty_strided, like.shape, like.stride(), like.dtype)
+
+    view = staticmethod(_C.as_strided)
+
+    def shared(self, tensor: _C.Tensor) -> _C.Tensor:
+        return tensor
+
+    def marker(self, written: object) -> None:
+        return None

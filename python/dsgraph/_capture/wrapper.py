@@ -1,0 +1,298 @@
+"""The policy behind a Graphed: when to record, when to decline, and what to keep."""
+
+import enum
+import inspect
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from dsgraph import _C
+from dsgraph._capture import torch_support
+from dsgraph._capture.hidden_state import check_visible
+from dsgraph._capture.session import Session
+from dsgraph._errors import CaptureError, Decline, EagerWarning
+
+DEFAULT_MAX_PROGRAMS = 64
+DEFAULT_MAX_BYTES = 4 << 30
+MOST_VARIANTS = 4
+"""Programs per signature, which differ in the values that the target read on the host."""
+SETTLING_CALLS = 2
+FIRST_RETRY = 64
+"""Calls after which a target that kept changing its state is tried again. It doubles each time."""
+MOST_NOTES = 1024
+"""Signatures that a wrapper remembers something about, apart from those with programs."""
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+_Programs = dict[bytes, tuple[_C.Replay, ...]]
+
+
+class Miss(enum.IntEnum):
+    """Why the C side did not replay a call."""
+
+    NO_PROGRAM = 0
+    MISMATCHED = 1
+    FAILED = 2
+    NESTED = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    methods: tuple[str, ...]
+    strict: bool
+    enabled: bool
+    max_programs: int
+    max_bytes: int
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """A Decline that is kept. Not the exception itself, whose traceback would keep the call's tensors alive."""
+
+    reason: str
+    cause: str
+    place: str
+    pinned: list[object]
+
+
+@dataclass
+class _Unsettled:
+    """The calls of one signature that changed the target's state. This outlives those changes."""
+
+    calls: int = 0
+    retry_at: int = 0
+    verdict: _Verdict | None = None
+
+
+def _note(notes: dict[_K, _V], key: _K, value: _V) -> _V:
+    notes[key] = value
+    for oldest in list(notes)[:-MOST_NOTES]:
+        notes.pop(oldest, None)
+    return value
+
+
+class Wrapper(_C.Cache):
+    def __init__(self, target: Any, options: Options) -> None:
+        self.target = target
+        self.options = options
+        self._lock = threading.RLock()
+        self.reset()
+
+    def reset(self) -> None:
+        with self._lock:
+            self.generation = None
+            self.arenas.clear()
+            self.captures = self.replays = self.eager_calls = 0
+            self._declined: dict[bytes, _Verdict] = {}  # for the present generation
+            self._unsettled: dict[bytes, _Unsettled] = {}
+            self._warned: dict[tuple[str, str], None] = {}
+
+    def function(self, method: str | None) -> Callable[..., Any]:
+        function: Callable[..., Any] = self.target if method is None else getattr(self.target, method)
+        return function
+
+    def kept_replays(self) -> list[_C.Replay]:
+        generation = self.generation
+        return (
+            [replay for variants in list(generation[1].values()) for replay in variants] if generation else []
+        )
+
+    def refresh(self) -> tuple[_C.Snapshot, _Programs] | None:
+        """Looks at the target afresh. The programs stay if it is only made of other, equal objects."""
+        if not self.options.enabled:
+            return None
+        torch = torch_support()
+        methods = tuple(getattr(self.target, name, None) for name in self.options.methods)
+        state = _C.snapshot_state((self.target, methods, torch.global_state() if torch else ()))
+        with self._lock:
+            old = self.generation
+            if old is not None and old[0].key() == state.key():
+                generation = (state, old[1])
+            else:
+                generation = (state, {})
+                self._declined = {}
+            self.generation = generation
+        return generation
+
+    def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.function(method)
+        generation = None if why == Miss.NESTED else self.generation or self.refresh()
+        if generation is None:
+            self.eager_calls += 1
+            return function(*args, **kwargs)
+        state, programs = generation
+        call = _C.snapshot_call(state, method, *args, **kwargs)
+        key = call.key()
+        verdict = self._declined.get(key) or self._unsettled_verdict(key)
+        if verdict is None and why != Miss.FAILED:
+            try:
+                _check_recordable(state, call, len(programs.get(key, ())))
+            except Decline as decline:
+                verdict = self._remember(decline, call)
+            else:
+                return self._record(state, call, function, args, kwargs)
+        if verdict is not None:
+            self._report(verdict)
+        self.eager_calls += 1
+        torch = torch_support()
+        # Where we could not look, gradients may be wanted too.
+        keeps_grad = verdict is not None and verdict.reason in ("grad", "unreadable")
+        with torch.inference() if torch and not keeps_grad else nullcontext():
+            return function(*args, **kwargs)
+
+    def _record(
+        self,
+        state: _C.Snapshot,
+        call: _C.Snapshot,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        captured = False
+        try:
+            session = Session(state, call)
+            result = session.run(function, args, kwargs)
+            verdict = None
+            generation = self.generation if state.holds() else self.refresh()
+            if generation is not None and generation[0].key() != state.key():
+                verdict = self._count_unsettled(call, state)
+            else:
+                try:
+                    self._keep(state, call.key(), session.build(result, self.arenas, self.options.max_bytes))
+                    captured = True
+                except Decline as decline:
+                    verdict = self._remember(decline, call)
+        finally:
+            self.captures += captured
+            self.eager_calls += not captured
+        if verdict is not None:
+            self._report(verdict)
+        return result
+
+    def _remember(self, decline: Decline, call: _C.Snapshot) -> _Verdict:
+        decline.__traceback__ = None
+        return _note(
+            self._declined, call.key(), _Verdict(decline.reason, decline.cause, decline.place, call.pinned())
+        )
+
+    def _unsettled_verdict(self, key: bytes) -> _Verdict | None:
+        unsettled = self._unsettled.get(key)
+        return unsettled.verdict if unsettled is not None and self.clock < unsettled.retry_at else None
+
+    def _count_unsettled(self, call: _C.Snapshot, before: _C.Snapshot) -> _Verdict | None:
+        unsettled = _note(self._unsettled, call.key(), self._unsettled.get(call.key(), _Unsettled()))
+        unsettled.calls += 1
+        if unsettled.calls > SETTLING_CALLS:
+            kinds = ", ".join(
+                sorted({x if isinstance(x, str) else type(x).__name__ for x in before.changed()})
+            )
+            decline = Decline("state", f"it changes its own Python state on every call (in: {kinds})")
+            unsettled.verdict = _Verdict(decline.reason, decline.cause, decline.place, call.pinned())
+            unsettled.retry_at = self.clock + (FIRST_RETRY << (unsettled.calls - SETTLING_CALLS - 1))
+        return unsettled.verdict
+
+    def _keep(self, state: _C.Snapshot, key: bytes, replay: _C.Replay) -> None:
+        with self._lock:
+            generation = self.generation
+            if generation is None or generation[0].key() != state.key():
+                return  # another thread has reset the wrapper or changed the target
+            programs = generation[1]
+            replay.last_used = self.clock
+            programs[key] = (*programs.get(key, ()), replay)
+            self._unsettled.pop(key, None)
+            self._evict(programs, replay)
+
+    def _evict(self, programs: _Programs, newest: _C.Replay) -> None:
+        """Keeps the most recently used programs that fit the limits. They share one arena per running call."""
+        ranked = [(key, replay) for key, variants in programs.items() for replay in variants]
+        ranked.sort(key=lambda entry: (entry[1] is newest, entry[1].last_used), reverse=True)
+        kept = arena_bytes = constant_bytes = 0
+        for key, replay in ranked:
+            arena = max(arena_bytes, replay.program.arena_bytes)
+            constants = constant_bytes + replay.program.constant_bytes
+            if kept < self.options.max_programs and arena + constants <= self.options.max_bytes:
+                kept, arena_bytes, constant_bytes = kept + 1, arena, constants
+            elif others := tuple(other for other in programs[key] if other is not replay):
+                programs[key] = others
+            else:
+                del programs[key]
+        if any(arena.numel() > arena_bytes for arena in list(self.arenas)):
+            self.arenas.clear()
+
+    def _report(self, verdict: _Verdict) -> None:
+        name = getattr(self.target, "__qualname__", type(self.target).__name__)
+        why = f"{verdict.cause} ({verdict.place})"
+        if self.options.strict:
+            raise CaptureError(f"cannot replay {name}: {why}", verdict.reason)
+        if (verdict.cause, verdict.place) not in self._warned:
+            _note(self._warned, (verdict.cause, verdict.place), None)
+            warnings.warn(
+                EagerWarning(f"{name} runs eagerly: {why}", verdict.reason), stacklevel=_caller_level()
+            )
+
+
+def _caller_level() -> int:
+    """The stack level, for a warning from `_report`, of whoever called the wrapper."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        level, frame = level + 1, frame.f_back
+    return level - 1
+
+
+def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:
+    if state.problem:
+        raise Decline("unreadable", f"its state cannot be guarded: {state.problem}")
+    if call.problem:
+        raise Decline("unreadable", f"an argument cannot be used: {call.problem}")
+    if torch := torch_support():
+        torch.check_recordable(state, call)
+    check_visible(state, call)
+    if variants >= MOST_VARIANTS:
+        raise Decline(
+            "host-read", f"the values that it reads on the host have gone more than {MOST_VARIANTS} ways"
+        )
+
+
+def _limit(name: str, value: int | None, default: int) -> int:
+    if value is not None and operator.index(value) < 1:
+        raise ValueError(f"Graphed: {name} must be at least 1, got {value}")
+    return default if value is None else operator.index(value)
+
+
+def Graphed(
+    target: Any,
+    *,
+    methods: Iterable[str] = (),
+    differentiable: bool = False,
+    strict: bool = False,
+    enabled: bool = True,
+    max_programs: int | None = None,
+    max_bytes: int | None = None,
+) -> Wrapper:
+    """The C type's constructor. It bears the type's name because Python puts that in argument errors."""
+    names = (methods,) if isinstance(methods, str) else tuple(methods)
+    for name in names:
+        if not callable(getattr(target, name)):
+            raise TypeError(f"Graphed: {name!r} is not a method of {type(target).__name__}")
+    if not callable(target) and not names:
+        raise TypeError(f"Graphed: expected a module or a function, got {type(target).__name__}")
+    if differentiable:
+        raise NotImplementedError("Graphed: this version of dsgraph has no autograd")
+    limits = (
+        _limit("max_programs", max_programs, DEFAULT_MAX_PROGRAMS),
+        _limit("max_bytes", max_bytes, DEFAULT_MAX_BYTES),
+    )
+    return Wrapper(target, Options(names, bool(strict), bool(enabled), *limits))
+
+
+def make_wrapper(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Wrapper:
+    return Graphed(*args, **(kwargs or {}))
+
+
+def wrapper_of(graphed: _C.Graphed) -> tuple[Wrapper, str | None]:
+    cache, method = _C.wrapper_of(graphed)
+    return cast(Wrapper, cache), method

@@ -1,0 +1,71 @@
+"""Foreign steps: ops that torch runs for us inside a program."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from dsgraph import _C
+from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
+from dsgraph._torch.shadows import as_torch
+
+
+class _Input:
+    """Stands for a tensor among the recorded arguments."""
+
+
+class _Expected(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class ForeignStep:
+    """Called with the step's inputs, then the new values of those that it writes, then its other results.
+
+    To the graph it is pure: an op that writes in place is given a copy, which becomes a result.
+    """
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        inputs = tensors_in((args, kwargs))
+        written = {id(tensor) for tensor in op.written(args, kwargs)}
+        self.op = op
+        self.has_effects = op.is_random or not op.is_aten
+        self.num_inputs = len(inputs)
+        self.written_positions = [position for position, tensor in enumerate(inputs) if id(tensor) in written]
+        self._arguments = mapped((args, kwargs), torch.Tensor, lambda _: _Input())
+        # For each leaf of the result: its position, and the tensor or the value that it has to be.
+        self._expected = [
+            (position, _Expected(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf)
+            for position, leaf in enumerate(leaves(result))
+            if id(leaf) not in written
+        ]
+        self._num_leaves = len(list(leaves(result)))
+
+    def new_tensors(self, result: Any) -> list[torch.Tensor]:
+        found = list(leaves(result))
+        return [found[position] for position, expected in self._expected if isinstance(expected, _Expected)]
+
+    def _is_as_recorded(self, result: Any) -> bool:
+        found = [_Expected(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves(result)]
+        return len(found) == self._num_leaves and all(
+            found[position] == expected for position, expected in self._expected
+        )
+
+    def __call__(self, *operands: _C.Tensor) -> bool:
+        tensors = [as_torch(operand) for operand in operands]
+        inputs, places = tensors[: self.num_inputs], iter(tensors[self.num_inputs :])
+        if not self.op.is_aten:  # it may keep them, and the arena will be overwritten
+            inputs = [tensor.clone() for tensor in inputs]
+        for position in self.written_positions:
+            inputs[position] = inputs[position].clone() if self.op.is_aten else inputs[position]
+        supply = iter(inputs)
+        args, kwargs = mapped(self._arguments, _Input, lambda _: next(supply))
+        with torch._C._DisableAutocast():  # the recording already holds its casts
+            result = self.op.overload(*args, **kwargs)
+        if not self._is_as_recorded(result):
+            return False
+        for value in (*(inputs[position] for position in self.written_positions), *self.new_tensors(result)):
+            place = next(places)
+            if place.shape != value.shape:
+                return False
+            place.copy_(value.detach())
+        return True

@@ -1,0 +1,21 @@
+"""ATen ops written with our tensor functions. Each rule gets the op's arguments, with shadows for tensors."""
+
+from typing import Any
+
+from dsgraph._C import Tensor
+from dsgraph._torch.lowering import elementwise, layers, structure
+from dsgraph._torch.lowering.rules import RULES
+
+__all__ = ["elementwise", "layers", "lower", "structure"]
+
+
+def lower(name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The op's first result, or None if torch has to run it.
+
+    Torch has accepted these arguments, so an error only means that our function does not take them.
+    """
+    rule = RULES.get(name)
+    try:
+        return rule(*args, **kwargs) if rule else None
+    except (TypeError, ValueError, IndexError, OverflowError):
+        return None

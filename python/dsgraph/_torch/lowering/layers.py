@@ -1,0 +1,138 @@
+"""Products, convolutions, norms, pools, resizing and attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dsgraph import _C
+from dsgraph._C import Tensor
+from dsgraph._torch.lowering.rules import rule
+from dsgraph.nn import functional as F
+
+rule("native_layer_norm")(F.layer_norm)
+rule("max_pool2d_with_indices")(F.max_pool2d)
+
+
+@rule("mm bmm mv dot")
+def _product(a: Tensor, b: Tensor) -> Tensor | None:
+    return a @ b if a.dtype.is_floating_point else None
+
+
+@rule("addmm baddbmm addmv")
+def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
+    """A factor of zero means that the term is left out, NaN and all."""
+    if not a.dtype.is_floating_point or alpha == 0:
+        return None
+    product = a @ b * alpha
+    return product + bias * beta if beta else product
+
+
+@rule("convolution")
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Tensor | None:
+    if transposed or weight.ndim not in (3, 4):
+        return None
+    if weight.ndim == 4:
+        return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    row = F.conv2d(
+        x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups
+    )
+    return row.squeeze(2)
+
+
+@rule("native_batch_norm")
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> Tensor | None:
+    return None if training else F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+
+@rule("native_group_norm")
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, pixels: int, groups: int, eps: float
+) -> Tensor | None:
+    return F.group_norm(x, groups, weight, bias, eps) if x.shape[:2] == (batch, channels) else None
+
+
+@rule("_softmax")
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return x.softmax(dim)
+
+
+@rule("_safe_softmax")
+def _safe_softmax(x: Tensor, dim: int) -> Tensor:
+    return _C.where((x == -math.inf).all(dim, keepdim=True), 0, x.softmax(dim))
+
+
+@rule("avg_pool2d")
+def _avg_pool(
+    x: Tensor,
+    size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Tensor | None:
+    return F.avg_pool2d(x, size, stride, padding, ceil_mode, count_include_pad) if divisor is None else None
+
+
+@rule("_adaptive_avg_pool2d")
+def _adaptive_avg_pool(x: Tensor, size: Sequence[int]) -> Tensor | None:
+    if not all(size) or any(side % wanted for side, wanted in zip(x.shape[-2:], size, strict=True)):
+        return None
+    return F.avg_pool2d(x, [side // wanted for side, wanted in zip(x.shape[-2:], size, strict=True)])
+
+
+def _steps(*scales: float | None) -> list[float]:
+    return [1 / scale if scale and scale > 0 else 0.0 for scale in scales]
+
+
+@rule("upsample_nearest2d")
+def _nearest(
+    x: Tensor, size: Sequence[int], rows: float | None = None, columns: float | None = None
+) -> Tensor | None:
+    for side, wanted, scale in zip(x.shape[2:], size, (rows, columns), strict=True):
+        # Here torch's own kernels disagree, by memory format and dtype, about which pixel is nearest.
+        inexact = wanted % side or (scale and scale * side != wanted)
+        if inexact and (wanted in (side, 2 * side) or x.dtype is _C.float64):
+            return None
+    return _C.apply("nearest", (x,), size=size, step=_steps(rows, columns))
+
+
+@rule("upsample_bilinear2d")
+def _bilinear(
+    x: Tensor,
+    size: Sequence[int],
+    align_corners: bool,
+    rows: float | None = None,
+    columns: float | None = None,
+) -> Tensor:
+    return _C.apply("bilinear", (x,), size=size, step=_steps(rows, columns), align_corners=align_corners)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor | None:
+    if attn_mask is not None and attn_mask.dtype is not query.dtype:
+        return None
+    return F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa=True
+    )

@@ -1,0 +1,263 @@
+"""Records torch's ops. Each runs for real first, and is then described to our recorder in one of four ways:
+
+- a view needs nothing, since shadows follow memory;
+- an op that we implement is replayed on the shadows with our own tensor functions (see lowering/);
+- any other pure ATen op on constants is a constant, with torch's own values;
+- the rest are foreign steps.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dsgraph import _C
+from dsgraph._capture.regions import Regions
+from dsgraph._errors import Decline
+from dsgraph._torch import lowering
+from dsgraph._torch.foreign import ForeignStep
+from dsgraph._torch.modes import watching
+from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
+from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, modules_in, shared
+
+_UNINITIALISED = frozenset(
+    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+_UNIFORM = frozenset(
+    ["zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "full", "full_like", "new_full", "scalar_tensor"]
+)
+_SEES_STORAGE = frozenset(["set", "as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"])
+_MOST_FOLDED_ELEMENTS = 1 << 22
+
+
+def _dense_strides(tensor: torch.Tensor) -> list[int]:
+    """Those of a dense tensor in the same memory order."""
+    strides, step = [0] * tensor.ndim, 1
+    for axis in sorted(range(tensor.ndim), key=lambda axis: (tensor.stride(axis), -axis)):
+        strides[axis], step = step, step * max(1, tensor.shape[axis])
+    return strides
+
+
+def _has_data_dependent_shape(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if op.name in ("index.Tensor", "_unsafe_index.Tensor"):
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    if op.is_aten:
+        return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+    if not any("Tensor" in str(result.type) for result in op.overload._schema.returns):
+        return False
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.overload.name(), "Meta"):
+        return True
+    meta_args, meta_kwargs = mapped(
+        (args, kwargs), torch.Tensor, lambda x: torch.empty_like(x, device="meta")
+    )
+    try:
+        op.overload(*meta_args, **meta_kwargs)
+    except Exception:
+        return True
+    return False
+
+
+class TorchRecorder:
+    def __init__(
+        self, recording: _C.Recording, regions: Regions, state: _C.Snapshot, call: _C.Snapshot
+    ) -> None:
+        self._recording = recording
+        self._modules = modules_in(state, call)
+        self._trusts_host_data = all(
+            isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, _, _ in call.tensors()
+        )
+        generators = [torch.default_generator, *state.opaque(), *call.opaque()]
+        self._generators = {g._cdata for g in generators if isinstance(g, torch.Generator)}
+        self._has_effects = False
+        self.gave_up = False
+        self.tensors = Shadows(recording, regions)
+        self.foreign_steps: list[ForeignStep] = []
+
+    def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return watching(self, function, self._modules)
+
+    def give_up(self, reason: str, cause: str) -> None:
+        self.gave_up = True
+        _C.give_up(reason, cause)
+
+    def _attempt(self, record: Callable[..., None], *args: Any) -> None:
+        """The target's own call must go on, whatever happens to the recording."""
+        try:
+            if not self.gave_up:
+                record(*args)
+        except Decline as decline:
+            self.give_up(decline.reason, decline.cause)
+        except Exception as error:
+            self.give_up("internal", f"recording it failed, which is a bug in dsgraph: {error!r}")
+
+    def note_host_read(self, tensor: torch.Tensor) -> None:
+        self._attempt(self._check, tensor)
+
+    def _check(self, tensor: torch.Tensor) -> None:
+        shadow = self.tensors.of(tensor)
+        if not self._recording.from_literals(shadow):
+            self._refuse_after_effects()
+            self._recording.check(shadow, shared(tensor))
+
+    def _refuse_after_effects(self) -> None:
+        if self._has_effects:
+            raise Decline(
+                "host-read",
+                "it reads a value on the host after a random or custom op, which cannot be undone",
+            )
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an op that is not made of others, and records it."""
+        watched = [] if op.is_aten or self.gave_up else [(x, x.clone()) for x in tensors_in((args, kwargs))]
+        try:
+            result = _C.unrecorded(op.overload, *args, **kwargs)
+        except BaseException:
+            # The target may catch this and carry on, along a path that other values would not take.
+            self.give_up("unsupported", f"{op.name} failed on the values that it was given")
+            raise
+        self._attempt(self._record, op, args, kwargs, result, watched)
+        return result
+
+    def _record(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        watched: list[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        if op.name == "lift_fresh.default":
+            return self.tensors.add_host_data(result, trusted=self._trusts_host_data)
+        if op.name == "_local_scalar_dense.default":
+            return self._check(args[0])
+        if op.name.startswith("profiler::"):
+            return None
+        inputs, written, results = tensors_in((args, kwargs)), op.written(args, kwargs), tensors_in(result)
+        for tensor in results:
+            check_supported(tensor)
+        self._refuse_raw_storage(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return None
+        storages = {tensor.untyped_storage()._cdata for tensor in inputs if tensor.layout is torch.strided}
+        new = [tensor for tensor in results if not any(tensor is other for other in written)]
+        aliases = [tensor.untyped_storage()._cdata in storages for tensor in new]
+        if op.is_aten and new and all(aliases) and not written:
+            return None
+        if any(aliases) or len({tensor.untyped_storage()._cdata for tensor in new}) < len(new):
+            raise Decline(
+                "unsupported", f"the results of {op.name} share memory with its arguments or each other"
+            )
+        for tensor, before in watched:
+            if not any(tensor is other for other in written) and not torch.allclose(
+                tensor, before, 0, 0, equal_nan=True
+            ):
+                raise Decline(
+                    "unsupported", f"{op.name} writes to an argument that its schema does not mark as written"
+                )
+        if not self._lower(op, args, kwargs, result) and not self._fold(op, inputs, written + new):
+            self._add_foreign(op, args, kwargs, result)
+        return None
+
+    def _refuse_raw_storage(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Where the caller's tensors lie in their storages is not part of the key."""
+        has_offset = (
+            op.base_name == "as_strided"
+            and (args[3] if len(args) > 3 else kwargs.get("storage_offset")) is not None
+        )
+        if op.base_name in _SEES_STORAGE or (has_offset and not self.tensors.is_fresh(args[0])):
+            raise Decline("escape", f"{op.name} depends on how a tensor lies in its storage")
+
+    def _deliver(self, tensor: torch.Tensor, value: _C.Tensor, *, in_place: bool) -> None:
+        if in_place:
+            self.tensors.of(tensor).copy_(value)
+        else:
+            self.tensors.add(tensor, value)
+
+    def _lower(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+        is_uniform = op.base_name in _UNIFORM or op.name == "fill.Scalar"
+        if (is_uniform or op.base_name in _UNINITIALISED) and "out" not in kwargs:
+            # Torch's first element is the value, converted as torch converts it.
+            first = self.tensors.literal(result.as_strided((), ())) if is_uniform and result.numel() else None
+            value = _C.zeros((), dtype=DTYPES[result.dtype]) if first is None else first
+            self._deliver(result, value.expand(result.shape), in_place=op.is_in_place)
+            return True
+        shadow_args, shadow_kwargs = mapped((args, kwargs), torch.Tensor, self.tensors.of)
+        lowered = lowering.lower(op.name, shadow_args, shadow_kwargs)
+        results = list(leaves(result))
+        # Where our shape or type promotion is not torch's, torch runs the op.
+        if lowered is None or lowered.shape != results[0].shape:
+            return False
+        if not op.is_in_place and lowered.dtype is not DTYPES[results[0].dtype]:
+            return False
+        self._deliver(results[0], lowered, in_place=op.is_in_place)
+        if len(results) > 1:
+            self._defer(op, args, kwargs, result)
+        return True
+
+    def _defer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """An op's later results (statistics, indices) come from a foreign step, added only if one is used."""
+        step = ForeignStep(op, args, kwargs, result)
+        step.has_effects = False  # attention is tagged as random, but is lowered only without dropout
+        inputs = [self.tensors.of(tensor).clone() for tensor in tensors_in((args, kwargs))]
+        tensors = step.new_tensors(result)
+        places = [self._place_for(tensor) for tensor in tensors]
+        # The tensors themselves may be gone by then, with only views of them left.
+        later = [(weakref.ref(t.untyped_storage()), t.shape, t.stride(), t.dtype) for t in tensors[1:]]
+        recorder = weakref.proxy(self)
+
+        def define() -> None:
+            recorder._append(step, inputs, places)
+            for (reference, shape, strides, dtype), place in zip(later, places[1:], strict=True):
+                if (storage := reference()) is not None:
+                    recorder.tensors.add(torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides), place)
+
+        for tensor in tensors[1:]:
+            self.tensors.add_lazily(tensor, define)
+
+    def _fold(self, op: Op, inputs: list[torch.Tensor], changed: list[torch.Tensor]) -> bool:
+        if (
+            not op.is_aten
+            or op.is_random
+            or any(tensor.numel() > _MOST_FOLDED_ELEMENTS and inputs for tensor in changed)
+        ):
+            return False
+        if not all(self._recording.from_literals(self.tensors.of(tensor)) for tensor in inputs):
+            return False
+        for tensor in changed:
+            self._deliver(
+                tensor, self.tensors.literal(tensor), in_place=any(tensor is other for other in inputs)
+            )
+        return True
+
+    def _place_for(self, tensor: torch.Tensor) -> _C.Tensor:
+        return self._recording.symbolic(tensor.shape, _dense_strides(tensor), DTYPES[tensor.dtype])
+
+    def _append(self, step: ForeignStep, inputs: list[_C.Tensor], places: list[_C.Tensor]) -> None:
+        self._recording.foreign(len(self.foreign_steps), len(inputs), (*inputs, *places))
+        self.foreign_steps.append(step)
+        self._has_effects |= step.has_effects
+
+    def _add_foreign(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if _has_data_dependent_shape(op, args, kwargs):
+            raise Decline("data-dependent", f"the shape of the result of {op.name} depends on data")
+        for leaf in leaves((args, kwargs)):
+            if isinstance(leaf, torch.Generator) and leaf._cdata not in self._generators:
+                raise Decline(
+                    "random", "it uses a generator that is neither an argument nor reachable from the target"
+                )
+            if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage):
+                raise Decline("unsupported", f"{op.name} takes a {type(leaf).__name__}")
+        step = ForeignStep(op, args, kwargs, result)
+        if any(leaf is not None and not isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            self._has_effects |= step.has_effects
+            self._refuse_after_effects()
+        inputs = tensors_in((args, kwargs))
+        written = [inputs[position] for position in step.written_positions]
+        if len({id(tensor) for tensor in written}) < len(written) and not op.is_in_place:
+            raise Decline("unsupported", f"{op.name} writes to a tensor that it is given twice")
+        changed = written + step.new_tensors(result)
+        places = [self._place_for(tensor) for tensor in changed]
+        self._append(step, [self.tensors.of(tensor) for tensor in inputs], places)
+        for position, (tensor, place) in enumerate(zip(changed, places, strict=True)):
+            self._deliver(tensor, place, in_place=position < len(written))

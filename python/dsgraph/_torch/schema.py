@@ -1,0 +1,95 @@
+"""What the recorder needs to know about an ATen or custom op."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_WRITES_WHEN_TRAINING = {"native_batch_norm": (3, 4)}
+_WRITES_SILENTLY = {"batch_norm_update_stats": (1, 2)}
+"""Arguments that these ops write without their schemas saying so."""
+
+
+@dataclass(frozen=True)
+class Op:
+    overload: Any
+    name: str
+    """Such as "add.Tensor"; that of the plain op for an in-place form."""
+    is_aten: bool
+    is_composite: bool
+    is_in_place: bool
+    tags: frozenset[torch.Tag]
+    _written: tuple[tuple[int, str], ...]
+
+    @property
+    def base_name(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.tags
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        values = [
+            args[position] if position < len(args) else kwargs.get(name) for position, name in self._written
+        ]
+        if self.base_name in _WRITES_WHEN_TRAINING and args[5]:
+            values += [args[position] for position in _WRITES_WHEN_TRAINING[self.base_name]]
+        values += [args[position] for position in _WRITES_SILENTLY.get(self.base_name, ())]
+        return tensors_in(values)
+
+
+@functools.cache
+def describe(overload: Any) -> Op:
+    schema = overload._schema
+    namespace, _, base = schema.name.partition("::")
+    is_aten = namespace == "aten"
+    written = tuple(
+        (i, arg.name) for i, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write
+    )
+    is_in_place = (
+        is_aten and base.endswith("_") and not base.endswith("__") and [i for i, _ in written] == [0]
+    )
+    name = f"{base[:-1] if is_in_place else base}.{schema.overload_name or 'default'}"
+
+    def has_kernel(key: str) -> bool:
+        return bool(
+            torch._C._dispatch_has_kernel(overload.name())
+            and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+        )
+
+    is_composite = has_kernel("CompositeImplicitAutograd") and not any(
+        map(has_kernel, ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"))
+    )
+    return Op(
+        overload,
+        name if is_aten else f"{namespace}::{name}",
+        is_aten,
+        is_composite,
+        is_in_place,
+        frozenset(overload.tags),
+        written,
+    )
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """An op's arguments with `function` applied to each of the given kind, in the order of `leaves`."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: mapped(item, kind, function) for key, item in value.items()}
+    return [mapped(item, kind, function) for item in value] if isinstance(value, tuple | list) else value

@@ -1,0 +1,200 @@
+"""Torch's tensors as the recorder knows them.
+
+Each torch storage has a shadow: a symbolic tensor of ours that covers it. A torch tensor is the view of that shadow
+with its own shape, strides and offset, so torch's view ops need no recording at all.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dsgraph import _C
+from dsgraph._capture.regions import Regions
+from dsgraph._capture.tensors import is_dense, span
+from dsgraph._errors import Decline
+
+DTYPES: dict[torch.dtype, _C.dtype] = {
+    getattr(torch, name): getattr(_C, name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+}
+MOST_DIMENSIONS = 8
+
+
+def shared(tensor: torch.Tensor) -> _C.Tensor:
+    """One of our tensors over the same memory, unknown to any recording."""
+    result: _C.Tensor = _C.unrecorded(_C.from_dlpack, torch._C._to_dlpack(tensor))
+    return result
+
+
+def as_torch(tensor: _C.Tensor) -> torch.Tensor:
+    result: torch.Tensor = torch._C._from_dlpack(tensor.__dlpack__())
+    return result
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    torch._C._increment_version((tensor,))
+
+
+def modules_in(*snapshots: _C.Snapshot) -> list[torch.nn.Module]:
+    return [
+        value
+        for snapshot in snapshots
+        for value in snapshot.objects()
+        if issubclass(type(value), torch.nn.Module)
+    ]
+
+
+def check_supported(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Decline("unsupported", f"it uses a {type(tensor).__name__}, a subclass of torch.Tensor")
+    if not tensor.is_cpu:
+        raise Decline("unsupported", f"it uses a tensor on {tensor.device}, and only the CPU is supported")
+    if tensor.dtype not in DTYPES:
+        raise Decline("unsupported", f"it uses a {tensor.dtype} tensor")
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.is_neg()
+        or tensor.ndim > MOST_DIMENSIONS
+    ):
+        raise Decline(
+            "unsupported", "it uses a tensor that is sparse, nested, lazily negated or of over 8 dimensions"
+        )
+
+
+class Shadows:
+    """Also the recipe's TensorKind for torch."""
+
+    def __init__(self, recording: _C.Recording, regions: Regions) -> None:
+        self._recording, self._regions = recording, regions
+        # Weak, so that a recorded call frees its temporaries as eager does. A function defines its shadow when called.
+        self._made: weakref.WeakKeyDictionary[Any, _C.Tensor | Callable[[], None]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._stand_ins: dict[tuple[int, torch.dtype], _C.Tensor] = {}
+        self._versions = {
+            id(member.tensor): member.tensor._version
+            for region in regions.all
+            for member in region.members
+            if isinstance(member.tensor, torch.Tensor) and not member.tensor.is_inference()
+        }
+
+    def is_fresh(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory was allocated during this call."""
+        return tensor.untyped_storage() in self._made
+
+    def _region_of(self, tensor: torch.Tensor) -> int | None:
+        start = tensor.data_ptr()
+        return self._regions.holding(start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
+
+    def of(self, tensor: torch.Tensor) -> _C.Tensor:
+        check_supported(tensor)
+        dtype = DTYPES[tensor.dtype]
+        if tensor.numel() == 0:
+            return self._recording.symbolic(tensor.shape, tensor.stride(), dtype)
+        storage = tensor.untyped_storage()
+        whole = self._made.get(storage)
+        if whole is None:
+            return self._of_callers(tensor)
+        if callable(whole):
+            whole()
+            return self.of(tensor)
+        if whole.numel() == 0:  # resized since, as an out= argument is
+            self._add_blank(tensor)
+            return self.of(tensor)
+        if whole.dtype is not dtype or whole.numel() * dtype.itemsize != storage.nbytes():
+            raise Decline("unsupported", "it resizes a tensor, or reads its memory as another dtype")
+        return _C.as_strided(whole, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _of_callers(self, tensor: torch.Tensor) -> _C.Tensor:
+        index = self._region_of(tensor)
+        if index is None:
+            raise Decline(
+                "unknown-tensor", "it uses a tensor that is neither an argument nor reachable from the target"
+            )
+        region = self._regions.all[index]
+        offset, misalignment = divmod(tensor.data_ptr() - region.start, tensor.itemsize)
+        if misalignment:
+            raise Decline("unsupported", "it reads the same memory as two dtypes")
+        if (index, tensor.dtype) not in self._stand_ins:
+            length = (region.end - region.start) // tensor.itemsize
+            self._stand_ins[index, tensor.dtype] = self._recording.symbolic(
+                length, 1, DTYPES[tensor.dtype], index
+            )
+        return _C.as_strided(self._stand_ins[index, tensor.dtype], tensor.shape, tensor.stride(), offset)
+
+    def _add_blank(self, tensor: torch.Tensor) -> None:
+        length = tensor.untyped_storage().nbytes() // tensor.itemsize
+        whole = self._made[tensor.untyped_storage()] = self._recording.symbolic(
+            length, 1, DTYPES[tensor.dtype]
+        )
+        self._recording.define(whole, _C.zeros((), dtype=whole.dtype).expand(length))
+
+    def add(self, tensor: torch.Tensor, value: _C.Tensor) -> None:
+        """Notes that an op made `tensor`, in new memory, and that it holds `value`."""
+        storage = tensor.untyped_storage()
+        if tensor.numel() * tensor.itemsize == storage.nbytes() and is_dense(tensor.shape, tensor.stride()):
+            whole = self._made[storage] = self._recording.symbolic(tensor.shape, tensor.stride(), value.dtype)
+            self._recording.define(whole, value)
+        else:
+            if not isinstance(self._made.get(storage), _C.Tensor):
+                self._add_blank(tensor)
+            self.of(tensor).copy_(value)
+
+    def add_lazily(self, tensor: torch.Tensor, define: Callable[[], None]) -> None:
+        """For a result that is rarely used. `define` has to call `add` for it."""
+        self._made[tensor.untyped_storage()] = define
+
+    def literal(self, tensor: torch.Tensor) -> _C.Tensor:
+        """Its present values, as constants."""
+        check_supported(tensor)
+        return self._recording.literal(shared(tensor.contiguous()))
+
+    def add_host_data(self, tensor: torch.Tensor, *, trusted: bool) -> None:
+        """For a tensor from `torch.tensor`, or over a NumPy array. Unless `trusted`, it has to be an argument's."""
+        check_supported(tensor)
+        if tensor.numel() and self._region_of(tensor) is not None:
+            return
+        if tensor.numel() and not trusted:
+            raise Decline("escape", "it makes a tensor from host data that may come from a NumPy argument")
+        storage = tensor.untyped_storage()
+        if storage.resizable() or not tensor.numel():
+            self.add(tensor, self.literal(tensor))
+        else:  # NumPy still owns it, so each use reads it afresh and a write declines
+            flat = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+            self._made[storage] = _C.from_dlpack(torch._C._to_dlpack(flat))
+
+    # TensorKind
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def recorded(self, tensor: torch.Tensor) -> _C.Tensor:
+        if type(tensor) is not torch.Tensor or tensor.grad_fn is not None or vars(tensor):
+            raise Decline(
+                "result", "it returns a new tensor that is of a subclass, has attributes or has a grad_fn"
+            )
+        if tensor.requires_grad and self.is_fresh(tensor):
+            raise Decline("result", "it returns a new tensor that requires grad")
+        return self.of(tensor)
+
+    def allocator(self, like: torch.Tensor) -> Callable[[], torch.Tensor]:
+        return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype)
+
+    @staticmethod
+    def view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+        source = base.detach() if base.requires_grad else base
+        return source.as_strided(shape, strides, base.storage_offset() + offset)
+
+    shared = staticmethod(shared)
+
+    def marker(self, written: torch.Tensor) -> Callable[[torch.Tensor], None] | None:
+        """A write through `.data` does not move the version in eager, so it must not in a replay."""
+        return (
+            None
+            if id(written) in self._versions and self._versions[id(written)] == written._version
+            else mark_written
+        )
