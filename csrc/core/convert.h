@@ -45,6 +45,13 @@ static inline uint16_t dg_to_float16(float value) {
     return (uint16_t)(half | ((bits >> 16) & 0x8000U));
 }
 
+/* For a second rounding, to a half type: an inexact result is made odd, so that it never looks like a tie. */
+static inline float dg_to_odd_float(double value) {
+    const float nearest = (float)value;
+    const uint32_t toward_zero = dg_float_bits(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(value));
+    return dg_bits_float(toward_zero | (nearest != value));
+}
+
 /* NaN and values out of range give the lowest integer, as they do in torch on x86. */
 static inline int64_t dg_to_int64(double value) {
     return value >= -0x1p63 && value < 0x1p63 ? (int64_t)value : INT64_MIN;

@@ -125,12 +125,12 @@ static int narrow(planner *p, int slot, dg_dtype dtype) {
 /* Gives a slot with contiguous rows that holds a value of dtype `from` as the link needs it. */
 static int convert(planner *p, int slot, dg_dtype from, const dg_link *link) {
     const dg_dtype to = link->dtype;
-    const dg_dtype target = dg_is_half(to) ? DG_FLOAT32 : to;
+    const bool stays_wide = (dg_ops[link->op].flags & DG_WIDE_SCALAR) && from >= DG_FLOAT32;
+    const dg_dtype target = !dg_is_half(to) ? to : stays_wide || from != DG_FLOAT64 ? DG_FLOAT32 : DG_FLOAT16;
     const bool in_memory = slot < p->num_operands;
     const bool unchanged = class_of(from) == class_of(to) && (from <= to || target == DG_FLOAT32);
     if (!unchanged || (in_memory && !is_direct(p, slot)))
         slot = emit_unary(p, p->loops->load[in_memory ? from : held_as(from)][target], to, slot);
-    const bool stays_wide = (dg_ops[link->op].flags & DG_WIDE_SCALAR) && from >= DG_FLOAT32;
     return dg_is_half(to) && from != to && !stays_wide ? narrow(p, slot, to) : slot;
 }
 

@@ -22,7 +22,8 @@ typedef struct {
     dg_loop *ops[DG_NUM_ELEMENTWISE_OPS][DG_NUM_CLASSES];
     dg_loop *multiply_add;            /* float; rounds twice, as the two ops would */
     dg_loop *round_to[DG_NUM_DTYPES]; /* float to a half type's precision */
-    /* load[from][to] reads any strides and writes rows in `to`'s class. Halves are loaded as float32. */
+    /* load[from][to] reads any strides and writes rows in `to`'s class. Halves are loaded as float32, but
+     * from float64 as DG_FLOAT16, which readies them for `round_to`. */
     dg_loop *load[DG_NUM_DTYPES][DG_NUM_DTYPES];
     /* From rows in the dtype's class to any strides. */
     dg_loop *store[DG_NUM_DTYPES];

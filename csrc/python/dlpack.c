@@ -29,10 +29,9 @@ const char *dg_describe_dlpack(const dl_tensor *tensor, dg_memory *memory) {
         return "it has more than 2^48 elements";
     if (!tensor->strides)
         dg_make_dense(layout, NULL);
-    if (dg_numel(layout) > 0 &&
-        (!tensor->data || (uintptr_t)memory->address & (uintptr_t)(dg_itemsize(layout->dtype) - 1)))
-        return "its memory is missing or misaligned";
-    return NULL;
+    /* Any address will do: weights mapped from a safetensors file are often not even aligned to an element.
+     */
+    return dg_numel(layout) > 0 && !tensor->data ? "it has no memory" : NULL;
 }
 
 /* ---- Import ---- */

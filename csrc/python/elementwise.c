@@ -248,10 +248,11 @@ static PyObject *operate_in_place(dg_op op, PyObject *self, PyObject *other) {
     return result == Py_NotImplemented ? result : store_in(dg_ops[op].name, self, result);
 }
 
-#define OPERATORS(X)                                                                    \
-    X(add, ADD)                                                                         \
-    X(subtract, SUB) X(multiply, MUL) X(true_divide, DIV) X(floor_divide, FLOOR_DIVIDE) \
-        X(remainder, REMAINDER) X(and, BITWISE_AND) X(or, BITWISE_OR) X(xor, BITWISE_XOR)
+#define OPERATORS(X)                                                                           \
+    X(add, ADD)                                                                                \
+    X(subtract, SUB)                                                                           \
+    X(multiply, MUL) X(true_divide, DIV) X(floor_divide, FLOOR_DIVIDE) X(remainder, REMAINDER) \
+        X(and, BITWISE_AND) X(or, BITWISE_OR) X(xor, BITWISE_XOR)
 
 #define DEFINE_OPERATOR(slot, id)                                  \
     static PyObject *nb_##slot(PyObject *a, PyObject *b) {         \

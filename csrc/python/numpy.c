@@ -47,8 +47,8 @@ const char *dg_describe_array(PyObject *object, dg_memory *memory) {
         return "its dtype is not one that dsgraph has";
     if (layout->rank > DG_MAX_RANK)
         return "it has more than 8 dimensions";
-    if (!PyArray_ISNOTSWAPPED(array) || !PyArray_ISALIGNED(array))
-        return "it is byte-swapped or misaligned";
+    if (!PyArray_ISNOTSWAPPED(array))
+        return "it is byte-swapped";
     const int64_t itemsize = dg_itemsize(layout->dtype);
     for (int axis = 0; axis < layout->rank; axis++) {
         const int64_t stride = PyArray_STRIDE(array, axis);

@@ -113,6 +113,8 @@ LOOP(copy_32) {
     DEFINE_MOVE(dtype##_as_float64, F, double, value)
 SOURCES(DEFINE_LOADS)
 
+DEFINE_MOVE(float64_for_half, double, float, dg_to_odd_float(a))
+
 DEFINE_MOVE(store_bool, int64_t, uint8_t, a != 0)
 DEFINE_MOVE(store_uint8, int64_t, uint8_t, a)
 DEFINE_MOVE(store_int32, int64_t, int32_t, a)
@@ -127,6 +129,7 @@ DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
         [DG_UINT8] = dtype##_as_uint8,                                          \
         [DG_INT32] = dtype##_as_int32,                                          \
         [DG_INT64] = dtype##_as_int64,                                          \
+        [DG_FLOAT16] = DG_##dtype == DG_FLOAT64 ? float64_for_half : NULL,      \
         [DG_FLOAT32] = DG_##dtype == DG_FLOAT32 ? copy_32 : dtype##_as_float32, \
         [DG_FLOAT64] = dtype##_as_float64,                                      \
     },
