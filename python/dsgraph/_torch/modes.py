@@ -16,12 +16,39 @@ if TYPE_CHECKING:
     from dsgraph._torch.recorder import TorchRecorder
 
 _EXPOSE_MEMORY = frozenset(
-    ["numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "storage_offset", "__repr__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_", "is_set_to"]
+    [
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "data_ptr",
+        "const_data_ptr",
+        "untyped_storage",
+        "storage",
+        "_typed_storage",
+        "storage_offset",
+        "__repr__",
+        "__reduce_ex__",
+        "__deepcopy__",
+        "apply_",
+        "map_",
+        "map2_",
+        "share_memory_",
+        "is_set_to",
+    ]
 )
 _READ_LISTS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 """These copy the values of tensors in a list with no op that the dispatcher shows."""
 _READ_SIZES = frozenset(
-    ["tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"]
+    [
+        "tensor_split",
+        "_pack_padded_sequence",
+        "_pad_packed_sequence",
+        "lstm",
+        "gru",
+        "rnn_tanh",
+        "rnn_relu",
+        "ctc_loss",
+    ]
 )
 """These read their integer tensors on the host in the same way."""
 

@@ -25,9 +25,23 @@ _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
 _UNIFORM = frozenset(
-    ["zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "full", "full_like", "new_full", "scalar_tensor"]
+    [
+        "zeros",
+        "zeros_like",
+        "new_zeros",
+        "zero",
+        "ones",
+        "ones_like",
+        "new_ones",
+        "full",
+        "full_like",
+        "new_full",
+        "scalar_tensor",
+    ]
 )
-_SEES_STORAGE = frozenset(["set", "as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"])
+_SEES_STORAGE = frozenset(
+    ["set", "as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"]
+)
 _MOST_FOLDED_ELEMENTS = 1 << 22
 
 

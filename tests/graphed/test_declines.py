@@ -1,0 +1,214 @@
+"""What cannot be replayed runs eagerly, is right, and says why once."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from helpers import assert_close, counts
+from torch import nn
+
+import dsgraph as dg
+from dsgraph._capture import self_check
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class Storing(nn.Module):
+    def forward(self, x):
+        self.last = getattr(self, "last", 0) + x
+        return self.last * 1
+
+
+class Rebinding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(4)
+
+    def forward(self, x):
+        self.total.data = self.total + x
+        return self.total * 1
+
+
+class Elsewhere:
+    """Guards stop at a class, so this tensor is of unknown origin."""
+
+    tensor = torch.ones(4)
+
+
+def hooked():
+    model = nn.Sequential(nn.ReLU())
+    model[0].register_forward_hook(lambda module, args, output: output + 1)
+    return model
+
+
+def holding(make, use):
+    def build():
+        held = make()
+        return lambda x: x * use(held)
+
+    return build
+
+
+def reseeding(x):
+    torch.manual_seed(3)
+    return x + torch.rand(4)
+
+
+TARGETS = {
+    "counter": ("state", Counting),
+    "new tensor stored": ("state", Storing),
+    "data rebound": ("state", Rebinding),
+    "iterator": ("state", holding(lambda: iter(range(99)), next)),
+    "itertools.count": ("random", holding(itertools.count, next)),
+    "random": ("random", lambda: lambda x: x * random.random()),
+    "random.Random": ("random", holding(lambda: random.Random(0), lambda r: r.randrange(99))),
+    "numpy.random": ("random", lambda: lambda x: x * np.random.rand()),
+    "numpy Generator": ("random", holding(lambda: np.random.default_rng(0), lambda r: r.random())),
+    "reseeding": ("random", lambda: reseeding),
+    "nonzero": ("data-dependent", lambda: lambda x: (x > 0).nonzero()),
+    "mask": ("data-dependent", lambda: lambda x: x[x > 0]),
+    "nms": ("data-dependent", lambda: lambda x: torchvision.ops.nms(torch.arange(16.0).view(4, 4), x, 0.5)),
+    "numpy()": ("escape", lambda: lambda x: torch.tensor(x.numpy() * 2)),
+    "dlpack": ("escape", lambda: lambda x: torch.from_dlpack(torch.to_dlpack(x + 1))),
+    "storage offset": ("escape", lambda: lambda x: x.as_strided((2,), (1,), 1) * 1),
+    "unknown tensor": ("unknown-tensor", lambda: lambda x: x + Elsewhere.tensor),
+    "hook": ("hooks", hooked),
+    "complex": ("unsupported", lambda: lambda x: torch.fft.fft(x).real * 1),
+    "reinterpreted": ("unsupported", lambda: lambda x: x.view(torch.int32) + x),
+    "reshaped input": ("argument", lambda: lambda x: x.unsqueeze_(0) * 1),
+    "training": ("grad", lambda: nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_decline_is_right_and_warns_once(name):
+    reason, build = TARGETS[name]
+    inputs = [torch.randn(4) for _ in range(6)]
+
+    def run(wrap):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(3)
+        target = wrap(build())
+        return target, [target(x.clone()) for x in inputs]
+
+    with pytest.warns(dg.EagerWarning) as caught:
+        graphed, results = run(dg.Graphed)
+    assert_close(results, run(lambda target: target)[1])
+    assert [(warning.message.reason, warning.filename) for warning in caught] == [(reason, __file__)]
+    assert counts(graphed) == (0, 0, 6)
+    with pytest.raises(dg.CaptureError) as error:
+        run(lambda target: dg.Graphed(target, strict=True))
+    assert error.value.reason == reason
+
+
+def test_the_message_names_the_users_line():
+    def function(x):
+        y = x + 1
+        return y.numpy()
+
+    for x in (torch.ones(1), dg.ones(1)):
+        with pytest.raises(
+            dg.CaptureError, match=rf"test_declines.py:{function.__code__.co_firstlineno + 2}\)"
+        ):
+            dg.Graphed(function, strict=True)(x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda a: dg.tensor(a * 2),
+        lambda a: dg.ones(2) * float(a[0]),
+        lambda a: dg.ones(2) * float(np.asarray(a)[0]),
+        lambda a: dg.ones(2) * a.sum(),
+        lambda a: dg.tensor([a, a]),
+        lambda a: torch.tensor(a),
+        lambda a: torch.ones(2) * np.mean(a),
+    ],
+)
+def test_numpy_computing_with_an_argument_declines(use):
+    graphed = dg.Graphed(use)
+    with pytest.warns(dg.EagerWarning, match="NumPy"):
+        for _ in range(3):
+            array = np.random.rand(2).astype(np.float32)
+            assert_close(graphed(array), use(array))
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        torch.ones(2, dtype=torch.int8),
+        torch.ones(2).to_sparse(),
+        torch.ones(2, device="meta"),
+        torch.ones(2, dtype=torch.cfloat).conj().imag,
+        bytearray(2),
+        np.ones(4)[::-1],
+    ],
+    ids=["int8", "sparse", "meta", "negated", "bytearray", "reversed"],
+)
+def test_an_argument_that_cannot_be_read_declines(argument):
+    graphed = dg.Graphed(lambda x: x)
+    with pytest.warns(dg.EagerWarning, match="argument"):
+        assert graphed(argument) is argument
+
+
+def test_nesting_past_the_limit_declines():
+    nested = []
+    for _ in range(100_000):
+        nested = [nested]
+    with pytest.raises(dg.CaptureError, match="256 deep"):
+        dg.Graphed(len, strict=True)(nested)
+
+
+def test_a_hook_added_later_fires_and_removing_it_resumes_replay():
+    model = nn.Sequential(nn.ReLU())
+    graphed = dg.Graphed(model)
+    x = torch.ones(1)
+    graphed(x)
+    for register in (model[0].register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda module, args, output: output * 0), pytest.warns(dg.EagerWarning, match="hooks"):
+            assert graphed(x).item() == 0
+        replays = dg.stats(graphed).replays
+        assert graphed(x).item() == graphed(x).item() == 1
+        assert dg.stats(graphed).replays == replays + 1
+
+
+def test_gradients_flow_through_a_declined_call_and_not_through_inference():
+    model = nn.Linear(2, 1).eval()
+    graphed = dg.Graphed(model)
+    assert not any(graphed(torch.ones(2)).requires_grad for _ in range(2))
+    x = torch.ones(2, requires_grad=True)
+    with pytest.warns(dg.EagerWarning, match="requires grad"):
+        graphed(x).backward()
+    assert_close(x.grad, model.weight[0].detach())
+    assert model.weight.requires_grad
+
+
+def test_a_target_that_stops_changing_is_tried_again():
+    model = Counting()
+    graphed = dg.Graphed(model)
+    with pytest.warns(dg.EagerWarning):
+        for _ in range(3):
+            graphed(torch.ones(1))
+    model.forward = lambda x: x + 1
+    assert all(graphed(torch.ones(1)).item() == 2 for _ in range(70))
+    assert dg.stats(graphed).replays > 0
+
+
+def test_the_self_check_catches_a_wrong_program(monkeypatch):
+    from dsgraph._torch.lowering.rules import RULES
+
+    monkeypatch.setitem(RULES, "sin.default", dg.cos)
+    graphed = dg.Graphed(torch.sin)
+    x = torch.randn(self_check._MOST_COMPARED * 3)
+    with pytest.warns(dg.EagerWarning) as caught:
+        assert_close([graphed(x), graphed(x)], [x.sin()] * 2)
+    assert [warning.message.reason for warning in caught] == ["self-check"]

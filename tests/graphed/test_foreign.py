@@ -1,0 +1,84 @@
+"""Ops that torch runs inside a program."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, assert_equal, counts
+
+import dsgraph as dg
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+SEEN = []
+
+
+@torch.library.custom_op("dsgraph_tests::note", mutates_args=())
+def note(x: torch.Tensor) -> None:
+    SEEN.append(x)
+
+
+@torch.library.custom_op("dsgraph_tests::double_", mutates_args=("x",))
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).topk(2).values + 1,
+        lambda x: x.T.flip(0).exp(),
+        lambda x: x.clone().index_add_(0, torch.tensor([0, 0]), x[1:]),
+        lambda x: torch.add(x, 1, out=torch.empty(0)),
+        lambda x: F.max_pool2d(x[None], 2, return_indices=True),
+        lambda x: torch.native_layer_norm(x + 1, (4,), None, None, 1e-5)[2][1:] * 2,
+        lambda x: x[:1].expand(3, 4).cumprod(0),
+    ],
+)
+def test_an_op_that_we_lack_is_one_foreign_step(function):
+    graphed = dg.Graphed(function, strict=True)
+    for _ in range(3):
+        x = torch.randn(3, 4)
+        assert_close(graphed(x), function(x))
+    assert (counts(graphed), dg.stats(graphed).foreign_ops) == ((1, 2, 0), 1)
+
+
+def test_custom_ops_run_once_per_call_in_order_and_may_keep_their_inputs():
+    def function(x):
+        y = x + 1
+        torch.ops.dsgraph_tests.note(y * 1)
+        torch.ops.dsgraph_tests.double_(y)
+        torch.ops.dsgraph_tests.note(y * 1)
+        torch.ops.dsgraph_tests.note(torch.zeros(1))
+        return y
+
+    SEEN.clear()
+    graphed = dg.Graphed(function, strict=True)
+    assert [graphed(torch.tensor([value])).item() for value in (1.0, 2.0, 3.0)] == [4, 6, 8]
+    assert [x.item() for x in SEEN] == [2, 4, 0, 3, 6, 0, 4, 8, 0]
+    assert counts(graphed) == (1, 2, 0)
+
+
+def test_random_ops_draw_what_eager_draws():
+    generator = torch.Generator()
+
+    def function(x):
+        torch.rand(3)  # unused, but it moves the generator
+        return F.dropout(x.T, 0.5) + torch.randn(4, 3, generator=generator)
+
+    def run(target):
+        torch.manual_seed(1)
+        generator.manual_seed(2)
+        return [*(target(torch.ones(3, 4)) for _ in range(3)), torch.get_rng_state(), generator.get_state()]
+
+    graphed = dg.Graphed(function, strict=True)
+    assert_equal(run(graphed), run(function))
+    assert counts(graphed) == (1, 2, 0)
+
+
+def test_a_foreign_steps_error_is_eagers_and_the_wrapper_goes_on():
+    graphed = dg.Graphed(lambda x: torch.linalg.cholesky(x * 4), strict=True)
+    graphed(torch.eye(2))
+    with pytest.raises(torch.linalg.LinAlgError):
+        graphed(-torch.eye(2))
+    assert_close(graphed(torch.eye(2)), 2 * torch.eye(2))
+    assert counts(graphed) == (1, 1, 1)

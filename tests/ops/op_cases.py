@@ -1,0 +1,361 @@
+"""The cases of the op harness. Each has a reference in torch, which the harness runs in float64 or int64."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as TF
+from helpers import DTYPES, FLOATS, INTEGERS
+
+import dsgraph as dg
+from dsgraph import _C
+from dsgraph.nn import functional as F
+
+NUMBERS = (*INTEGERS, *FLOATS)
+BITS = ("bool", *INTEGERS)
+WIDTHS = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65)
+"""Around every vector width, and twice that."""
+
+
+@dataclass(frozen=True)
+class Case:
+    ours: Callable
+    reference: Callable
+    operands: tuple
+    """Shapes, to be filled with values of the dtype under test, or functions that make a whole operand."""
+    dtypes: tuple = FLOATS
+    ulps: float = 0
+    """The error allowed, in units of the working precision, relative to the result or to `scale`."""
+    scale: Callable | None = None
+    """For each element, the size of the terms that were added up to make it."""
+    spread: float = 1
+    """Of the random floats."""
+
+
+CASES = defaultdict(list)
+
+
+def add(op, *args, **kwargs):
+    CASES[op].append(Case(*args, **kwargs))
+
+
+def applied(op, **attributes):
+    return lambda *operands: _C.apply(op, operands, **attributes)
+
+
+def of_sizes(function):
+    return lambda *operands: function(*(x.abs() for x in operands))
+
+
+# ---- Elementwise: name, reference, arity, dtypes, ulps, and the scale of the error if not the result ----
+
+ELEMENTWISE = [
+    ("neg", torch.neg, 1, NUMBERS, 0),
+    ("abs", torch.abs, 1, NUMBERS, 0),
+    ("round", torch.round, 1, NUMBERS, 0),
+    ("floor", torch.floor, 1, NUMBERS, 0),
+    ("ceil", torch.ceil, 1, NUMBERS, 0),
+    ("relu", torch.relu, 1, NUMBERS, 0),
+    ("reciprocal", torch.reciprocal, 1, FLOATS, 1),
+    ("exp", torch.exp, 1, FLOATS, 2),
+    ("log", torch.log, 1, FLOATS, 2),
+    ("sqrt", torch.sqrt, 1, FLOATS, 1),
+    ("rsqrt", torch.rsqrt, 1, FLOATS, 2),
+    ("sin", torch.sin, 1, FLOATS, 2),
+    ("cos", torch.cos, 1, FLOATS, 2),
+    ("tanh", torch.tanh, 1, FLOATS, 2),
+    ("erf", torch.erf, 1, FLOATS, 2),
+    ("sigmoid", torch.sigmoid, 1, FLOATS, 3),
+    ("silu", TF.silu, 1, FLOATS, 3),
+    ("gelu", lambda x: x / 2 * (1 + torch.erf(x / math.sqrt(2))), 1, FLOATS, 2, torch.abs),
+    ("gelu_tanh", partial(TF.gelu, approximate="tanh"), 1, FLOATS, 2, torch.abs),
+    ("hardsigmoid", TF.hardsigmoid, 1, FLOATS, 2),
+    ("hardswish", TF.hardswish, 1, FLOATS, 2),
+    ("add", torch.add, 2, NUMBERS, 1),
+    ("sub", torch.sub, 2, NUMBERS, 1),
+    ("mul", torch.mul, 2, DTYPES, 1),
+    ("div", torch.div, 2, FLOATS, 1),
+    ("floor_divide", torch.floor_divide, 2, NUMBERS, 1),
+    ("trunc_divide", partial(torch.div, rounding_mode="trunc"), 2, NUMBERS, 1),
+    ("remainder", torch.remainder, 2, NUMBERS, 1),
+    ("pow", torch.pow, 2, NUMBERS, 2),
+    ("maximum", torch.maximum, 2, DTYPES, 0),
+    ("minimum", torch.minimum, 2, DTYPES, 0),
+    *((name, getattr(torch, name), 2, DTYPES, 0) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *((f"bitwise_{name}", getattr(torch, f"bitwise_{name}"), 2, BITS, 0) for name in ("and", "or", "xor")),
+]
+
+for name, reference, arity, dtypes, *error in ELEMENTWISE:
+    for shape in [(), (0, 3), (3, 2, 7), (70, 1000), *((width,) for width in WIDTHS[1::2])]:
+        add(name, applied(name), reference, (shape,) * arity, dtypes, *error, spread=4)
+    if arity == 2:
+        add(name, applied(name), reference, ((5, 1, 17), (3, 1)), dtypes, *error, spread=4)
+
+
+def mask(*shape):
+    return lambda: torch.rand(shape) < 0.6
+
+
+for shape in [(), (0,), (33,), (40, 1001)]:
+    add("where", dg.where, torch.where, (mask(*shape), shape, shape[-1:]), DTYPES)
+    for target in ("bool", "int32", "int64", *FLOATS):
+        others = tuple(dtype for dtype in DTYPES if dtype != target)
+        add(
+            "cast",
+            lambda x, target=target: x.to(getattr(dg, target)),
+            lambda x, target=target: x.to(getattr(torch, target)),
+            (shape,),
+            # Out of range, a float's conversion to an integer is not defined.
+            tuple(dtype for dtype in others if target not in INTEGERS or dtype not in FLOATS),
+            spread=100,
+        )
+
+# ---- Along axes ----
+
+REDUCED = [((width,), 0) for width in WIDTHS] + [
+    ((3, 17, 33), 1), ((3, 17, 33), (0, 2)), ((2, 300, 300), 1), ((300, 300), None), ((5, 0, 3), 0), ((4, 1), 1),
+]  # fmt: skip
+
+for shape, dim in [*REDUCED, ((5, 0, 3), 1)]:
+    total, mean = partial(torch.sum, dim=dim), partial(torch.mean, dim=dim)
+    add("sum", partial(dg.sum, dim=dim), total, (shape,), NUMBERS, 4, of_sizes(total))
+    add("mean", partial(dg.mean, dim=dim), mean, (shape,), FLOATS, 4, of_sizes(mean))
+for shape, dim in REDUCED:
+    add(
+        "amax",
+        partial(dg.amax, dim=dim),
+        partial(torch.amax, dim=() if dim is None else dim),
+        (shape,),
+        DTYPES,
+    )
+    add(
+        "amin",
+        partial(dg.amin, dim=dim),
+        partial(torch.amin, dim=() if dim is None else dim),
+        (shape,),
+        DTYPES,
+    )
+    if not isinstance(dim, tuple):
+        add("argmax", partial(dg.argmax, dim=dim), partial(torch.argmax, dim=dim), (shape,), NUMBERS)
+    if isinstance(dim, int):
+        scan = partial(torch.cumsum, dim=dim)
+        add("cumsum", partial(dg.cumsum, dim=dim), scan, (shape,), NUMBERS, 2, of_sizes(scan))
+        add("softmax", partial(dg.softmax, dim=dim), partial(torch.softmax, dim=dim), (shape,), FLOATS, 12)
+
+
+def at_least_one(function):
+    return lambda *operands: function(*operands).abs() + 1
+
+
+for shape in [*((3, width) for width in WIDTHS[1:]), (0, 8), (130, 384), (2, 5000)]:
+    reference = partial(TF.layer_norm, normalized_shape=shape[1:])
+    add(
+        "layer_norm",
+        applied("layer_norm", axis=1, eps=1e-5),
+        reference,
+        (shape,),
+        FLOATS,
+        16,
+        at_least_one(reference),
+    )
+for shape, groups in [
+    ((2, 6, 5, 7), 3),
+    ((1, 34, 13, 11), 2),
+    ((3, 64, 20, 20), 32),
+    ((2, 8, 9), 1),
+    ((0, 4, 3), 2),
+    ((5, 8), 2),
+]:
+
+    def reference(x, groups=groups):
+        rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+        return TF.layer_norm(rows, rows.shape[2:]).reshape(x.shape)
+
+    add(
+        "group_norm",
+        applied("group_norm", groups=groups, eps=1e-5),
+        reference,
+        (shape,),
+        FLOATS,
+        16,
+        at_least_one(reference),
+    )
+
+# ---- Products ----
+
+SIZES = [(m, k, n) for m, k, n in zip(WIDTHS, WIDTHS[::-1], WIDTHS[5:] + WIDTHS[:5], strict=True)]
+SIZES += [
+    (1, 300, 700),
+    (2, 64, 2100),
+    (3, 33, 19),
+    (8, 130, 2500),
+    (16, 384, 200),
+    (49, 512, 100),
+    (200, 70, 300),
+]
+SIZES += [(0, 4, 5), (4, 0, 5), (20, 0, 40), (1, 1, 1), (60, 4000, 40)]
+for m, k, n in SIZES:
+    add("matmul", dg.matmul, torch.matmul, ((m, k), (k, n)), FLOATS, 8, of_sizes(torch.matmul))
+    add("matmul", F.linear, TF.linear, ((m, k), (n, k)), FLOATS, 8, of_sizes(TF.linear))
+for shapes in [((2, 3, 5, 9), (3, 9, 17)), ((4, 1, 40), (4, 40, 33)), ((3, 50, 20), (3, 20, 50))]:
+    add("matmul", dg.matmul, torch.matmul, shapes, FLOATS, 8, of_sizes(torch.matmul))
+
+CONVOLUTIONS = [
+    ((2, 3, 17, 40), (5, 3, 3, 3), {"padding": 1}),
+    ((1, 3, 37, 90), (20, 3, 7, 7), {"padding": 3, "stride": 2}),
+    ((1, 4, 9, 120), (8, 4, 2, 5), {"padding": (0, 4), "stride": (1, 3), "dilation": (3, 2)}),
+    ((2, 70, 9, 9), (33, 70, 3, 3), {"stride": 2, "padding": 1}),
+    ((1, 17, 20, 21), (33, 17, 1, 1), {}),
+    ((1, 130, 3, 3), (200, 130, 1, 1), {}),
+    ((2, 16, 8, 8), (24, 16, 1, 1), {"stride": 2}),
+    ((2, 12, 15, 15), (18, 4, 1, 1), {"groups": 3}),
+    ((2, 36, 7, 6), (10, 18, 3, 2), {"groups": 2, "padding": 2}),
+    ((1, 3, 8, 8), (6, 1, 3, 3), {"groups": 3}),
+    ((0, 3, 8, 8), (6, 3, 3, 3), {}),
+    *(((2, c, 9, 14), (c, 1, 3, 3), {"groups": c, "padding": 1}) for c in (3, 4, 9, 17, 40)),
+    ((1, 24, 30, 31), (24, 1, 5, 5), {"groups": 24, "padding": 2, "stride": 2}),
+    ((1, 16, 3, 4), (16, 1, 3, 2), {"groups": 16, "padding": 6, "dilation": 2}),
+]
+for image, weight, options in CONVOLUTIONS:
+    reference = partial(TF.conv2d, **options)
+    add("conv2d", partial(F.conv2d, **options), reference, (image, weight), FLOATS, 8, of_sizes(reference))
+
+# These take Winograd's way, whose transforms mix a tile's 36 inputs with factors of up to 25.
+for image, filters, padding in [
+    ((1, 16, 8, 8), 16, 1),
+    ((2, 19, 9, 14), 35, 1),
+    ((1, 67, 11, 10), 17, 0),
+    ((1, 32, 50, 47), 40, 2),
+]:
+    reference = partial(TF.conv2d, padding=padding)
+
+    def scale(x, weight, reference=reference):
+        return TF.max_pool2d(reference(x.abs(), weight.abs()).nan_to_num(), 7, 1, 3)
+
+    add(
+        "conv2d",
+        partial(F.conv2d, padding=padding),
+        reference,
+        (image, (filters, image[1], 3, 3)),
+        FLOATS,
+        40,
+        scale,
+    )
+
+
+def attention(q, k, v, attn_mask=None, is_causal=False):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if attn_mask is not None:
+        scores = scores + (
+            torch.where(attn_mask, 0, -math.inf) if attn_mask.dtype is torch.bool else attn_mask
+        )
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1).bool(), -math.inf)
+    return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+
+
+def mask_with_a_blind_query(queries, keys):
+    return lambda: (torch.rand(queries, keys) < 0.6) & (torch.arange(queries) > 0)[:, None]
+
+
+for batch, heads, kv_heads, queries, keys, depth, width in [
+    (1, 1, 1, 1, 1, 1, 1), (2, 4, 2, 17, 33, 8, 9), (1, 3, 3, 33, 7, 17, 16), (1, 2, 1, 70, 300, 32, 32), (1, 2, 2, 1, 129, 64, 5),
+    (0, 2, 2, 3, 3, 4, 4), (1, 2, 2, 3, 0, 4, 4),
+]:  # fmt: skip
+    shapes = ((batch, heads, queries, depth), (batch, kv_heads, keys, depth), (batch, kv_heads, keys, width))
+    for extra, options in [
+        ((), {}),
+        ((), {"is_causal": True}),
+        ((mask_with_a_blind_query(queries, keys),), {}),
+        (((batch, 1, 1, keys),), {}),
+    ]:
+        add(
+            "attention",
+            partial(F.scaled_dot_product_attention, enable_gqa=True, **options),
+            partial(attention, **options),
+            shapes + extra,
+            FLOATS,
+            16,
+            lambda q, k, v, *rest, options=options: attention(q, k, v.abs(), *rest, **options),
+        )
+
+# ---- Windows, resizing and data movement ----
+
+for shape in [(2, 3, 9, 11), (1, 17, 8, 8), (1, 33, 40, 41), (0, 2, 7, 7)]:
+    for options in [
+        {"kernel_size": 2},
+        {"kernel_size": 3, "stride": 2, "padding": 1},
+        {"kernel_size": (2, 5), "stride": 3, "padding": 1, "ceil_mode": True},
+    ]:
+        add("max_pool2d", partial(F.max_pool2d, **options), partial(TF.max_pool2d, **options), (shape,))
+        for counted in (True, False):
+            reference = partial(TF.avg_pool2d, **options, count_include_pad=counted)
+            add(
+                "avg_pool2d",
+                partial(F.avg_pool2d, **options, count_include_pad=counted),
+                reference,
+                (shape,),
+                FLOATS,
+                4,
+                of_sizes(reference),
+            )
+    dilated = {"kernel_size": 3, "stride": 1, "padding": 1, "dilation": 2}
+    add("max_pool2d", partial(F.max_pool2d, **dilated), partial(TF.max_pool2d, **dilated), (shape,))
+    for options in [{"scale_factor": 2}, {"size": (5, 13)}, {"scale_factor": (0.5, 1.75)}]:
+        add("nearest", partial(F.interpolate, **options), partial(TF.interpolate, **options), (shape,))
+        for corners in (True, False):
+            resize = {**options, "mode": "bilinear", "align_corners": corners}
+            # A source position is itself rounded, so the error grows with the side and the largest value.
+            add(
+                "bilinear",
+                partial(F.interpolate, **resize),
+                partial(TF.interpolate, **resize),
+                (shape,),
+                FLOATS,
+                2 * shape[3],
+                lambda x: x.nan_to_num(0, 0, 0).abs().amax((2, 3), keepdim=True),
+            )
+
+
+def indices(bound, *shape):
+    return lambda: torch.randint(bound, shape)
+
+
+for shape, axis, picked in [
+    ((9,), 0, (33,)),
+    ((5, 7, 9), 1, (4, 11, 9)),
+    ((5, 7, 9), 2, (5, 7, 2)),
+    ((5, 3), 0, (0, 3)),
+]:
+    add(
+        "gather",
+        applied("gather", axis=axis),
+        lambda x, i, axis=axis: x.gather(axis, i),
+        (shape, indices(shape[axis], *picked)),
+        DTYPES,
+    )
+add(
+    "gather",
+    lambda w, i: F.embedding(i, w),
+    lambda w, i: TF.embedding(i, w),
+    ((50, 65), indices(50, 20, 30)),
+    DTYPES,
+)
+
+for shapes, axis in [
+    (((3,), (0,), (17,)), 0),
+    (((2, 5, 9), (2, 1, 9)), 1),
+    (((40, 33, 7), (40, 33, 30)), 2),
+    (((0, 2), (0, 3)), 1),
+]:
+    add(
+        "cat",
+        lambda *xs, axis=axis: dg.cat(xs, axis),
+        lambda *xs, axis=axis: torch.cat(xs, axis),
+        shapes,
+        DTYPES,
+    )

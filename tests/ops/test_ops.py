@@ -1,0 +1,201 @@
+"""The differential harness: every op, on every back end and instruction set, against torch in float64.
+
+Each case runs in each of its dtypes, in several memory layouts, and once with NaNs and infinities among its values.
+It runs eagerly and as a program. Operands lie between guard bytes that read as NaN, and so does the program's output.
+"""
+
+import math
+import re
+
+import pytest
+import torch
+from helpers import as_ours, as_torch, only_program
+from op_cases import CASES
+
+import dsgraph as dg
+from dsgraph import _C
+
+GUARD_BYTES = 256
+TARGETS = [("cpu", name) for name in _C.instruction_sets()]
+LAYOUTS = ("row_major", "channels_last", "misaligned", "reversed", "gaps")
+ELEMENTWISE = {name for name, elementwise in _C.op_names().items() if elementwise}
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder")
+
+
+@pytest.fixture(params=TARGETS, ids="-".join)
+def device(request):
+    name, instruction_set = request.param
+    _C.use_instruction_set(instruction_set)
+    yield name
+    _C.use_instruction_set(_C.instruction_sets()[-1])
+
+
+class Fenced:
+    """A tensor whose every gap and edge is filled with 0xFF bytes."""
+
+    def __init__(self, values, layout):
+        order = list(range(values.ndim))
+        if layout == "reversed":
+            order.reverse()
+        elif layout == "channels_last" and values.ndim > 2:
+            order.append(order.pop(1))
+        strides, step = [0] * values.ndim, 2 if layout == "gaps" else 1
+        for axis in reversed(order):
+            strides[axis], step = step, step * max(1, values.shape[axis])
+        self.memory = torch.full((2 * GUARD_BYTES + step * values.itemsize,), 0xFF, dtype=torch.uint8)
+        self.skew = int(layout == "misaligned")
+        self.tensor = self.flat(self.memory, values.dtype).as_strided(
+            values.shape, strides, GUARD_BYTES // values.itemsize
+        )
+        self.tensor.copy_(values)
+
+    def flat(self, memory, dtype):
+        return torch.frombuffer(
+            memory.numpy(), dtype=dtype, offset=self.skew, count=len(memory) // dtype.itemsize - 1
+        )
+
+    def fence(self):
+        """The bytes outside the tensor."""
+        copy = self.memory.clone()
+        self.flat(copy, self.tensor.dtype).as_strided(
+            self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()
+        ).zero_()
+        return copy
+
+
+def draw(op, operand, dtype, spread, special):
+    if callable(operand):
+        return operand()
+    if dtype is torch.bool:
+        return torch.rand(operand) < 0.5
+    if not dtype.is_floating_point:
+        values = torch.randint(0 if dtype is torch.uint8 else -9, 10, operand)
+        if special and op != "pow":  # values that a float could not hold, and that overflow
+            values = values * (torch.iinfo(dtype).max // 11) + 1
+        return (values.masked_fill(values == 0, 3) if op in DIVISIONS else values).to(dtype)
+    values = (torch.randn(operand, dtype=torch.float64) * spread).to(dtype)
+    if op in DIVISIONS:  # a quotient that rounds onto a whole number would have no single right answer
+        values = (values * 4).round() / 4
+    if special and values.numel():
+        # A product spreads these far and wide, so it gets one.
+        choices = (
+            [math.nan, math.inf, -math.inf, 0.0, -0.0]
+            if op in ELEMENTWISE
+            else [[math.nan, math.inf][values.numel() % 2]]
+        )
+        for value in choices:
+            values.view(-1)[
+                torch.randint(values.numel(), (1 + values.numel() // 20 if op in ELEMENTWISE else 1,))
+            ] = value
+    return values
+
+
+def widened(values):
+    return values.double() if values.is_floating_point() else values
+
+
+def assert_within(actual, case, operands, label):
+    wide = [widened(x) for x in operands]
+    expected = case.reference(*wide)
+    assert actual.shape == expected.shape, label
+    if not actual.is_floating_point():
+        assert actual.dtype == expected.dtype and torch.equal(actual, expected), label
+        return
+    result = torch.finfo(actual.dtype)
+    working = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
+    rounded, expected, actual = expected.to(actual.dtype).double(), expected.double(), actual.double()
+    scale = case.scale(*wide) if case.scale else expected.abs()
+    # The float64 reference has an error of its own, and a half result is rounded once more.
+    allowed = case.ulps * (working.eps * scale * (2 if result.bits == 64 else 1) + working.tiny)
+    if result.bits == 16 and case.ulps:
+        allowed = allowed + result.eps * (expected.abs() / 2 + result.tiny)
+    right = (
+        (actual == rounded)
+        | (actual.isnan() & expected.isnan())
+        | ((actual - expected).abs() <= allowed.nan_to_num(0, 0))
+    )
+    assert right.all(), f"{label}: got {actual[~right][:4].tolist()} for {expected[~right][:4].tolist()}"
+
+
+def run_case(op, case, dtype, layout, special, device):
+    label = (
+        f"{op} of {dtype} {[x for x in case.operands if not callable(x)]}, {layout}{', special' * special}"
+    )
+    # Torch's own kernels disagree on whether padding times a NaN weight, or a hidden NaN value, is NaN.
+    operands = [
+        draw(
+            op, operand, dtype, case.spread, special and not (op in ("attention", "conv2d") and position != 0)
+        )
+        for position, operand in enumerate(case.operands)
+    ]
+    fenced = [Fenced(values, layout) for values in operands]
+    before = [x.memory.clone() for x in fenced]
+    tensors = [as_ours(x.tensor).to(device) for x in fenced]
+
+    graphed = dg.Graphed(lambda *tensors: case.ours(*tensors), strict=True)
+    eager = as_torch(graphed(*tensors).to("cpu"))
+    assert_within(eager, case, operands, label)
+
+    out = Fenced(torch.zeros_like(eager), layout)
+    fence = out.fence()
+    dg.call_into(graphed, as_ours(out.tensor), *tensors)
+    assert dg.stats(graphed).replays == 1, label
+    assert_within(out.tensor, case, operands, label + ", replayed")
+    assert torch.equal(out.fence(), fence), f"{label}: wrote outside its output"
+    assert all(torch.equal(x.memory, old) for x, old in zip(fenced, before, strict=True)), (
+        f"{label}: wrote to an input"
+    )
+    return bool(re.search(rf"\b{op}\(", str(only_program(graphed))))
+
+
+@pytest.mark.parametrize("op", sorted(CASES))
+def test_op(op, device):
+    reached = False
+    for case in CASES[op]:
+        for name in case.dtypes:
+            layouts = LAYOUTS if name == "float32" else LAYOUTS[1:3]
+            for layout, special in [*((layout, False) for layout in layouts), (layouts[0], True)]:
+                reached |= run_case(op, case, getattr(torch, name), layout, special, device)
+    assert reached, "no case's program holds the op"
+
+
+def test_every_op_has_cases():
+    assert set(CASES) == set(_C.op_names())
+
+
+@pytest.mark.parametrize(("op", "ulps"), [("exp", 1.5), ("tanh", 2), ("erf", 2)])
+def test_vector_math_across_the_whole_float32_range(op, ulps, device):
+    x = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
+    actual = as_torch(getattr(dg, op)(as_ours(x).to(device)))
+    expected = getattr(torch, op)(x.double())
+    finite = expected.float().isfinite()
+    torch.testing.assert_close(actual[~finite], expected[~finite].float(), equal_nan=True)
+    torch.testing.assert_close(
+        actual[finite].double(), expected[finite], rtol=ulps * 2.0**-23, atol=2.0**-149
+    )
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_half_conversions_match_torch_for_every_value_and_every_tie(name, device):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(getattr(torch, name))
+    torch.testing.assert_close(
+        as_torch(as_ours(halves).to(dg.float32)), halves.float(), rtol=0, atol=0, equal_nan=True
+    )
+    ties = ((halves[1:].double() + halves[:-1].double()) / 2).float()
+    singles = torch.cat(
+        [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65519.9, 65520, 1e38])]
+    )
+    actual = as_torch(as_ours(singles).to(getattr(dg, name)))
+    torch.testing.assert_close(actual, singles.to(halves.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("op", ["matmul", "conv2d", "attention", "group_norm", "add"])
+def test_other_thread_counts(op, threads):
+    default = dg.get_num_threads()
+    dg.set_num_threads(threads)
+    try:
+        for case in CASES[op]:
+            run_case(op, case, torch.float32, "channels_last", False, "cpu")
+    finally:
+        dg.set_num_threads(default)
