@@ -66,7 +66,7 @@ bool dg_is_row_major(const dg_layout *layout) {
 }
 
 bool dg_may_repeat(const dg_layout *layout) {
-    int order[DG_MAX_RANK];
+    int order[DG_MAX_RANK] = {0};
     dg_stride_order(layout, order);
     int64_t reach = 0;
     for (int i = layout->rank - 1; i >= 0; i--) {

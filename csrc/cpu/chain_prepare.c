@@ -249,10 +249,7 @@ static dg_chain_plan *finish(planner *p, const dg_chain *chain, bool transposed)
 
 dg_chain_plan *dg_epilogue_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output,
                                    int64_t width, bool *fits) {
-    planner p; /* large, and eager ops come through here: only its counts are cleared */
-    p.loops = dg_cpu_loops();
-    p.num_operands = chain->num_inputs + 1;
-    p.rank = p.num_instructions = 0;
+    planner p = {.loops = dg_cpu_loops(), .num_operands = chain->num_inputs + 1};
     *fits = plan_walk(&p, inputs, output, width);
     return *fits ? finish(&p, chain, width == 0 && favour_transposed_input(&p)) : NULL;
 }

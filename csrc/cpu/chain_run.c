@@ -114,7 +114,6 @@ dg_status dg_chain_status(const dg_chain_call *call, dg_error *error) {
 }
 
 void dg_copy_run(const dg_chain_plan *plan, char *from, char *to) {
-    dg_chain_call call;
-    dg_chain_bind(&call, plan, from, NULL, to);
+    dg_chain_call call = {.plan = plan, .operands = {from, to}};
     dg_chain_run(&call);
 }

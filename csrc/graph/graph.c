@@ -126,7 +126,7 @@ dg_value dg_graph_structure(dg_graph *graph, dg_op op, int64_t index, dg_value f
     if (first == DG_NO_VALUE)
         return DG_NO_VALUE;
     return dg_graph_add(graph, &(dg_node){.op = op,
-                                          .num_inputs = dg_ops[op].arity,
+                                          .num_inputs = dg_ops[op].arity == 2 ? 2 : 1,
                                           .inputs = (dg_value[]){first, second},
                                           .attrs = {.index = index},
                                           .layout = dg_row_major(&dg_node_at(graph, first)->layout),

@@ -194,14 +194,17 @@ static void define(dg_recorder *recorder, const dg_tensor *tensor, dg_value valu
 }
 
 static void defer_store(dg_recorder *recorder, pending_store store) {
-    /* A store to the very elements of the one before makes that one pointless. */
-    const pending_store *last =
-        recorder->stores.count ? &recorder->stores.items[recorder->stores.count - 1] : NULL;
-    if (last && last->input == store.input && last->view.offset == store.view.offset &&
-        dg_same_strides(&last->view, &store.view))
-        recorder->stores.count--;
-    if (!DG_APPEND(recorder->stores, store))
+    if (!DG_APPEND(recorder->stores, store)) {
         out_of_memory(recorder);
+        return;
+    }
+    /* A store to the very elements of the one before takes that one's place. */
+    pending_store *last = &recorder->stores.items[recorder->stores.count - 1];
+    if (recorder->stores.count > 1 && last[-1].input == store.input &&
+        last[-1].view.offset == store.view.offset && dg_same_strides(&last[-1].view, &store.view)) {
+        last[-1] = store;
+        recorder->stores.count--;
+    }
 }
 
 static void write_tensor(dg_recorder *recorder, const dg_tensor *tensor, dg_value value) {

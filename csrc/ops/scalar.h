@@ -150,8 +150,8 @@ DG_INLINE int64_t dg_whole_i64(int64_t a) {
 #define dg_trunc_divide(a, b) DG_BY_TYPE(a, dg_trunc_divide_f32, dg_trunc_divide_f64, dg_trunc_divide_i64)(a, b)
 
 /* These keep a NaN on either side. */
-#define dg_maximum(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
-#define dg_minimum(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+#define dg_maximum(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
+#define dg_minimum(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
 #define dg_relu6(a)      ((a) < 0 ? 0 : (a) > 6 ? 6 : (a))
 // clang-format on
 

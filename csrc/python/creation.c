@@ -190,12 +190,12 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
     { #name, DG_CFUNCTION(name##_function), DG_KEYWORDS, DG_SIGNATURE(#name, "$module", parameters, doc) }
 
 PyMethodDef dg_creation_functions[] = {
-    CREATOR(tensor, ", data, dtype=None, device='cpu', requires_grad=False",
+    CREATOR(tensor, "/, data, dtype=None, device='cpu', requires_grad=False",
             "A new tensor with a copy of the data. Python's floats become float32."),
-    CREATOR(zeros, ", *size, dtype=None, device='cpu'", "A tensor of zeros, float32 by default."),
-    CREATOR(ones, ", *size, dtype=None, device='cpu'", "A tensor of ones, float32 by default."),
-    CREATOR(full, ", size, fill_value, *, dtype=None, device='cpu'", "A tensor of one value."),
-    CREATOR(arange, ", start, end=None, step=1, *, dtype=None, device='cpu'",
+    CREATOR(zeros, "/, *size, dtype=None, device='cpu'", "A tensor of zeros, float32 by default."),
+    CREATOR(ones, "/, *size, dtype=None, device='cpu'", "A tensor of ones, float32 by default."),
+    CREATOR(full, "/, size, fill_value, *, dtype=None, device='cpu'", "A tensor of one value."),
+    CREATOR(arange, "/, start, end=None, step=1, *, dtype=None, device='cpu'",
             "Evenly spaced values up to, and without, the end. A single argument is the end."),
     {0},
 };

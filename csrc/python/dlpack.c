@@ -160,8 +160,8 @@ static PyObject *dlpack_device_method(PyObject *self, PyObject *unused) {
 
 const dg_method dg_dlpack_methods[] = {
     DG_METHOD("__dlpack__", dlpack_method, DG_KEYWORDS,
-              ", *, stream=None, max_version=None, dl_device=None, copy=None", ""),
-    DG_METHOD("__dlpack_device__", dlpack_device_method, METH_NOARGS, "", ""),
+              "/, *, stream=None, max_version=None, dl_device=None, copy=None", ""),
+    DG_METHOD("__dlpack_device__", dlpack_device_method, METH_NOARGS, "/", ""),
     {{0}, NULL},
 };
 

@@ -220,13 +220,14 @@ static PyObject *clamp_in_place(PyObject *self, PyObject *args, PyObject *kwargs
 }
 
 const dg_method dg_elementwise_methods[] = {
-    DG_FUNCTION("logical_and", logical_and, METH_O, ", other", "Whether both are non-zero."),
-    DG_FUNCTION("logical_or", logical_or, METH_O, ", other", "Whether either is non-zero."),
-    DG_FUNCTION("logical_xor", logical_xor, METH_O, ", other", "Whether exactly one is non-zero."),
-    DG_FUNCTION("logical_not", logical_not, METH_NOARGS, "", "Whether each element is zero."),
-    DG_FUNCTION("bitwise_not", bitwise_not, METH_NOARGS, "", "Every bit flipped."),
-    DG_FUNCTION("clamp", clamp, DG_KEYWORDS, ", min=None, max=None", "Each element brought into [min, max]."),
-    DG_METHOD("clamp_", clamp_in_place, DG_KEYWORDS, ", min=None, max=None", "Clamp in place."),
+    DG_FUNCTION("logical_and", logical_and, METH_O, "other, /", "Whether both are non-zero."),
+    DG_FUNCTION("logical_or", logical_or, METH_O, "other, /", "Whether either is non-zero."),
+    DG_FUNCTION("logical_xor", logical_xor, METH_O, "other, /", "Whether exactly one is non-zero."),
+    DG_FUNCTION("logical_not", logical_not, METH_NOARGS, "/", "Whether each element is zero."),
+    DG_FUNCTION("bitwise_not", bitwise_not, METH_NOARGS, "/", "Every bit flipped."),
+    DG_FUNCTION("clamp", clamp, DG_KEYWORDS, "/, min=None, max=None",
+                "Each element brought into [min, max]."),
+    DG_METHOD("clamp_", clamp_in_place, DG_KEYWORDS, "/, min=None, max=None", "Clamp in place."),
     {{0}, NULL},
 };
 
@@ -248,11 +249,13 @@ static PyObject *operate_in_place(dg_op op, PyObject *self, PyObject *other) {
     return result == Py_NotImplemented ? result : store_in(dg_ops[op].name, self, result);
 }
 
-#define OPERATORS(X)                                                                           \
-    X(add, ADD)                                                                                \
-    X(subtract, SUB)                                                                           \
-    X(multiply, MUL) X(true_divide, DIV) X(floor_divide, FLOOR_DIVIDE) X(remainder, REMAINDER) \
-        X(and, BITWISE_AND) X(or, BITWISE_OR) X(xor, BITWISE_XOR)
+#define OPERATORS(X)                                                                            \
+    X(add, ADD)                                                                                 \
+    X(subtract, SUB)                                                                            \
+    X(multiply, MUL)                                                                            \
+    X(true_divide, DIV)                                                                         \
+    X(floor_divide, FLOOR_DIVIDE) X(remainder, REMAINDER) X(and, BITWISE_AND) X(or, BITWISE_OR) \
+        X(xor, BITWISE_XOR)
 
 #define DEFINE_OPERATOR(slot, id)                                  \
     static PyObject *nb_##slot(PyObject *a, PyObject *b) {         \

@@ -130,15 +130,15 @@ static PyObject *deep_copy_method(PyObject *self, PyObject *memo) {
 }
 
 const dg_method dg_copy_methods[] = {
-    DG_METHOD("clone", clone_method, METH_NOARGS, "", "A copy, in the same memory order."),
-    DG_METHOD("contiguous", contiguous_method, METH_NOARGS, "",
+    DG_METHOD("clone", clone_method, METH_NOARGS, "/", "A copy, in the same memory order."),
+    DG_METHOD("contiguous", contiguous_method, METH_NOARGS, "/",
               "The tensor if it is row-major, or a copy that is."),
     DG_METHOD(
-        "to", to_method, DG_KEYWORDS, ", device=None, dtype=None, *, copy=False",
+        "to", to_method, DG_KEYWORDS, "/, device=None, dtype=None, *, copy=False",
         "The tensor with that device or dtype. The first argument may be either, or a tensor to match."),
-    DG_METHOD("copy_", copy_method, METH_O, ", src", "Write src, cast and broadcast, into the tensor."),
-    DG_METHOD("fill_", copy_method, METH_O, ", value", "Set every element."),
-    DG_METHOD("zero_", zero_method, METH_NOARGS, "", "Set every element to zero."),
-    DG_METHOD("__deepcopy__", deep_copy_method, METH_O, ", memo", ""),
+    DG_METHOD("copy_", copy_method, METH_O, "src, /", "Write src, cast and broadcast, into the tensor."),
+    DG_METHOD("fill_", copy_method, METH_O, "value, /", "Set every element."),
+    DG_METHOD("zero_", zero_method, METH_NOARGS, "/", "Set every element to zero."),
+    DG_METHOD("__deepcopy__", deep_copy_method, METH_O, "memo, /", ""),
     {{0}, NULL},
 };

@@ -83,8 +83,8 @@ static int as_bool(PyObject *self) {
 }
 
 const dg_method dg_host_methods[] = {
-    DG_METHOD("item", item_method, METH_NOARGS, "", "The only element, as a Python number."),
-    DG_METHOD("tolist", tolist_method, METH_NOARGS, "", "The elements, as nested lists."),
+    DG_METHOD("item", item_method, METH_NOARGS, "/", "The only element, as a Python number."),
+    DG_METHOD("tolist", tolist_method, METH_NOARGS, "/", "The elements, as nested lists."),
     {{0}, NULL},
 };
 

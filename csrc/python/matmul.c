@@ -88,6 +88,6 @@ done:
 }
 
 const dg_method dg_matmul_methods[] = {
-    DG_FUNCTION("matmul", dg_matmul, METH_O, ", other", "The matrix product, with batches broadcast."),
+    DG_FUNCTION("matmul", dg_matmul, METH_O, "other, /", "The matrix product, with batches broadcast."),
     {{0}, NULL},
 };

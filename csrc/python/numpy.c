@@ -183,8 +183,8 @@ static PyObject *from_numpy_function(PyObject *module, PyObject *array) {
 }
 
 const dg_method dg_numpy_methods[] = {
-    DG_METHOD("numpy", numpy_method, METH_NOARGS, "", "A NumPy array that shares the tensor's memory."),
-    DG_METHOD("__array__", array_method, DG_KEYWORDS, ", dtype=None, copy=None", ""),
+    DG_METHOD("numpy", numpy_method, METH_NOARGS, "/", "A NumPy array that shares the tensor's memory."),
+    DG_METHOD("__array__", array_method, DG_KEYWORDS, "/, dtype=None, copy=None", ""),
     {{0}, NULL},
 };
 

@@ -94,7 +94,7 @@ DEFINE_METHOD(all, quantify, AMIN)
 DEFINE_METHOD(cumsum, along_axis, CUMSUM)
 DEFINE_METHOD(softmax, along_axis, SOFTMAX)
 
-#define OVER_DIMS ", dim=None, keepdim=False"
+#define OVER_DIMS "/, dim=None, keepdim=False"
 
 const dg_method dg_reduction_methods[] = {
     DG_FUNCTION("sum", sum_method, DG_KEYWORDS, OVER_DIMS ", *, dtype=None",
@@ -106,9 +106,9 @@ const dg_method dg_reduction_methods[] = {
     DG_FUNCTION("argmax", argmax_method, DG_KEYWORDS, OVER_DIMS, "The position of the first largest value."),
     DG_FUNCTION("any", any_method, DG_KEYWORDS, OVER_DIMS, "Whether some element is non-zero."),
     DG_FUNCTION("all", all_method, DG_KEYWORDS, OVER_DIMS, "Whether every element is non-zero."),
-    DG_FUNCTION("cumsum", cumsum_method, DG_KEYWORDS, ", dim, *, dtype=None",
+    DG_FUNCTION("cumsum", cumsum_method, DG_KEYWORDS, "/, dim, *, dtype=None",
                 "Running sums along a dimension."),
-    DG_FUNCTION("softmax", softmax_method, DG_KEYWORDS, ", dim, dtype=None",
+    DG_FUNCTION("softmax", softmax_method, DG_KEYWORDS, "/, dim, dtype=None",
                 "Exponentials that sum to 1 along a dimension."),
     {{0}, NULL},
 };

@@ -86,7 +86,7 @@ bool dg_is_array(PyObject *object);
 bool dg_is_numpy_number(PyObject *object);
 int dg_parse_numpy_dtype(PyObject *object, dg_dtype *dtype);
 /* NULL on success; otherwise why a tensor cannot share the array's memory. Sets no exception. */
-const char *dg_describe_array(PyObject *array, dg_memory *memory);
+const char *dg_describe_array(PyObject *object, dg_memory *memory);
 /* A copy of any array's elements. */
 PyObject *dg_array_bytes(PyObject *array);
 /* Shares the memory if it can, and otherwise copies. */
@@ -106,7 +106,8 @@ typedef struct {
     const char *function_doc;
 } dg_method;
 
-#define DG_SIGNATURE(name, first, parameters, doc) name "(" first ", /" parameters ")\n--\n\n" doc
+/* `parameters` are those after the tensor, with a "/" behind the positional-only ones. */
+#define DG_SIGNATURE(name, first, parameters, doc) name "(" first ", " parameters ")\n--\n\n" doc
 #define DG_METHOD(name, function, flags, parameters, doc) \
     { {name, DG_CFUNCTION(function), flags, DG_SIGNATURE(name, "$self", parameters, doc)}, NULL }
 #define DG_FUNCTION(name, function, flags, parameters, doc)                                  \

@@ -188,7 +188,9 @@ static PyObject *unsqueeze(PyObject *self, PyObject *args, PyObject *kwargs) {
 static PyObject *split_along(PyObject *self, const dg_layout *whole, int axis, PyObject *sections,
                              int64_t each) {
     const int64_t length = whole->shape[axis];
-    const Py_ssize_t count = sections ? PyTuple_GET_SIZE(sections) : length ? (length - 1) / each + 1 : 1;
+    const Py_ssize_t count = sections         ? PyTuple_GET_SIZE(sections)
+                             : length && each ? (length - 1) / each + 1
+                                              : 1;
     PyObject *pieces = PyTuple_New(count);
     int64_t start = 0;
     Py_ssize_t made = 0;
@@ -277,24 +279,24 @@ static PyObject *is_contiguous(PyObject *self, PyObject *unused) {
 }
 
 const dg_method dg_view_methods[] = {
-    DG_FUNCTION("reshape", reshape, METH_VARARGS, ", *shape",
+    DG_FUNCTION("reshape", reshape, METH_VARARGS, "/, *shape",
                 "The same elements in another shape: a view if possible."),
-    DG_METHOD("view", view, METH_VARARGS, ", *shape", "As reshape, but an error if it would copy."),
-    DG_FUNCTION("flatten", flatten, DG_KEYWORDS, ", start_dim=0, end_dim=-1",
+    DG_METHOD("view", view, METH_VARARGS, "/, *shape", "As reshape, but an error if it would copy."),
+    DG_FUNCTION("flatten", flatten, DG_KEYWORDS, "/, start_dim=0, end_dim=-1",
                 "A range of dimensions joined into one."),
-    DG_FUNCTION("permute", permute, METH_VARARGS, ", *dims", "A view with the dimensions in this order."),
-    DG_FUNCTION("transpose", transpose, DG_KEYWORDS, ", dim0, dim1", "A view with two dimensions swapped."),
-    DG_METHOD("expand", expand, METH_VARARGS, ", *sizes", "A view broadcast to these sizes; -1 keeps one."),
-    DG_FUNCTION("squeeze", squeeze, DG_KEYWORDS, ", dim=None", "A view without dimensions of size 1."),
-    DG_FUNCTION("unsqueeze", unsqueeze, DG_KEYWORDS, ", dim", "A view with a new dimension of size 1."),
-    DG_FUNCTION("split", split, DG_KEYWORDS, ", split_size_or_sections, dim=0",
+    DG_FUNCTION("permute", permute, METH_VARARGS, "/, *dims", "A view with the dimensions in this order."),
+    DG_FUNCTION("transpose", transpose, DG_KEYWORDS, "/, dim0, dim1", "A view with two dimensions swapped."),
+    DG_METHOD("expand", expand, METH_VARARGS, "/, *sizes", "A view broadcast to these sizes; -1 keeps one."),
+    DG_FUNCTION("squeeze", squeeze, DG_KEYWORDS, "/, dim=None", "A view without dimensions of size 1."),
+    DG_FUNCTION("unsqueeze", unsqueeze, DG_KEYWORDS, "/, dim", "A view with a new dimension of size 1."),
+    DG_FUNCTION("split", split, DG_KEYWORDS, "/, split_size_or_sections, dim=0",
                 "Views of consecutive pieces."),
-    DG_METHOD("detach", detach, METH_NOARGS, "", "A view of the whole."),
-    DG_METHOD("size", size, DG_KEYWORDS, ", dim=None", "The shape, or one size."),
-    DG_METHOD("stride", stride, DG_KEYWORDS, ", dim=None", "The strides in elements, or one of them."),
-    DG_METHOD("numel", numel, METH_NOARGS, "", "The number of elements."),
-    DG_METHOD("dim", dim, METH_NOARGS, "", "The number of dimensions."),
-    DG_METHOD("is_contiguous", is_contiguous, METH_NOARGS, "",
+    DG_METHOD("detach", detach, METH_NOARGS, "/", "A view of the whole."),
+    DG_METHOD("size", size, DG_KEYWORDS, "/, dim=None", "The shape, or one size."),
+    DG_METHOD("stride", stride, DG_KEYWORDS, "/, dim=None", "The strides in elements, or one of them."),
+    DG_METHOD("numel", numel, METH_NOARGS, "/", "The number of elements."),
+    DG_METHOD("dim", dim, METH_NOARGS, "/", "The number of dimensions."),
+    DG_METHOD("is_contiguous", is_contiguous, METH_NOARGS, "/",
               "Whether the tensor is row-major with no gaps."),
     {{0}, NULL},
 };

@@ -49,7 +49,8 @@ def main() -> None:
     images = [dg.tensor(np.random.rand(*IMAGE_SHAPE), dtype=dg.float32) for _ in range(HELD_CALLS)]
     weights = sum(parameter.numel() for parameter in model.parameters())
     print(
-        f"An autoencoder with {weights} weights, on {IMAGE_SHAPE} images; {images[0].device}, {dg.get_num_threads()} threads."
+        f"An autoencoder with {weights} weights, on {IMAGE_SHAPE} images; "
+        f"{images[0].device}, {dg.get_num_threads()} threads."
     )
 
     held = dg.stack([graphed(image) for image in images])

@@ -5,12 +5,11 @@ import dataclasses
 import math
 import types
 
+import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, counts, randn
-
-import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 

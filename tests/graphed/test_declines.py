@@ -3,15 +3,14 @@
 import itertools
 import random
 
+import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 import torchvision
+from dsgraph._capture import self_check
 from helpers import assert_close, counts
 from torch import nn
-
-import dsgraph as dg
-from dsgraph._capture import self_check
 
 
 class Counting(nn.Module):

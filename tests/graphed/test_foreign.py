@@ -1,11 +1,10 @@
 """Ops that torch runs inside a program."""
 
+import dsgraph as dg
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, assert_equal, counts
-
-import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 

@@ -1,10 +1,9 @@
 """Contract row 13: a value read on the host is checked on every replay."""
 
+import dsgraph as dg
 import pytest
 import torch
 from helpers import counts
-
-import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 

@@ -1,13 +1,12 @@
 """Real models, wrapped as they are."""
 
+import dsgraph as dg
 import pytest
 import torch
 import workloads
 from helpers import assert_close
 from sklearn.datasets import load_sample_image
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, AutoTokenizer
-
-import dsgraph as dg
 
 
 @pytest.mark.parametrize("name", workloads.BUILDERS)

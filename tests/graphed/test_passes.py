@@ -2,12 +2,11 @@
 
 import re
 
+import dsgraph as dg
 import pytest
 import torch
-from helpers import assert_close, assert_equal, only_program, randn
-
-import dsgraph as dg
 from dsgraph.nn import functional as F
+from helpers import assert_close, assert_equal, only_program, randn
 
 NOT_STEPS = {"input", "constant", "view", "output"}
 

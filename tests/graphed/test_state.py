@@ -4,13 +4,12 @@ import gc
 import sys
 import weakref
 
+import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, counts, only_program, randn
 from torch import nn
-
-import dsgraph as dg
 
 SCALE = 2.0
 

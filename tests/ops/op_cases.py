@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import dsgraph as dg
 import torch
 import torch.nn.functional as TF
-from helpers import DTYPES, FLOATS, INTEGERS
-
-import dsgraph as dg
 from dsgraph import _C
 from dsgraph.nn import functional as F
+from helpers import DTYPES, FLOATS, INTEGERS
 
 NUMBERS = (*INTEGERS, *FLOATS)
 BITS = ("bool", *INTEGERS)
@@ -116,7 +115,8 @@ for shape in [(), (0,), (33,), (40, 1001)]:
 # ---- Along axes ----
 
 REDUCED = [((width,), 0) for width in WIDTHS] + [
-    ((3, 17, 33), 1), ((3, 17, 33), (0, 2)), ((2, 300, 300), 1), ((300, 300), None), ((5, 0, 3), 0), ((4, 1), 1),
+    ((3, 17, 33), 1), ((3, 17, 33), (0, 2)), ((2, 300, 300), 1), ((300, 300), None), ((5, 0, 3), 0),
+    ((4, 1), 1),
 ]  # fmt: skip
 
 for shape, dim in [*REDUCED, ((5, 0, 3), 1)]:
@@ -263,8 +263,8 @@ def mask_with_a_blind_query(queries, keys):
 
 
 for batch, heads, kv_heads, queries, keys, depth, width in [
-    (1, 1, 1, 1, 1, 1, 1), (2, 4, 2, 17, 33, 8, 9), (1, 3, 3, 33, 7, 17, 16), (1, 2, 1, 70, 300, 32, 32), (1, 2, 2, 1, 129, 64, 5),
-    (0, 2, 2, 3, 3, 4, 4), (1, 2, 2, 3, 0, 4, 4),
+    (1, 1, 1, 1, 1, 1, 1), (2, 4, 2, 17, 33, 8, 9), (1, 3, 3, 33, 7, 17, 16),
+    (1, 2, 1, 70, 300, 32, 32), (1, 2, 2, 1, 129, 64, 5), (0, 2, 2, 3, 3, 4, 4), (1, 2, 2, 3, 0, 4, 4),
 ]:  # fmt: skip
     shapes = ((batch, heads, queries, depth), (batch, kv_heads, keys, depth), (batch, kv_heads, keys, width))
     for extra, options in [

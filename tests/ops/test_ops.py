@@ -1,19 +1,19 @@
 """The differential harness: every op, on every back end and instruction set, against torch in float64.
 
-Each case runs in each of its dtypes, in several memory layouts, and once with NaNs and infinities among its values.
-It runs eagerly and as a program. Operands lie between guard bytes that read as NaN, and so does the program's output.
+Each case runs in each of its dtypes, in several memory layouts, and once with NaNs and infinities among its
+values. It runs eagerly and as a program. Operands lie between guard bytes that read as NaN, and so does the
+program's output.
 """
 
 import math
 import re
 
+import dsgraph as dg
 import pytest
 import torch
+from dsgraph import _C
 from helpers import as_ours, as_torch, only_program
 from op_cases import CASES
-
-import dsgraph as dg
-from dsgraph import _C
 
 GUARD_BYTES = 256
 TARGETS = [("cpu", name) for name in _C.instruction_sets()]

@@ -3,12 +3,11 @@
 import gc
 import weakref
 
+import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, assert_equal
-
-import dsgraph as dg
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name != "bfloat16"])

@@ -4,12 +4,11 @@ import copy
 import itertools
 import operator
 
+import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, as_ours, assert_close, assert_equal, randn
-
-import dsgraph as dg
 
 
 def sample(name, shape):
@@ -25,23 +24,26 @@ def test_promotion_is_torchs(function):
 
 
 EXPRESSIONS = """
-x[1]; x[-1, 1:]; x[..., ::2]; x[None, :, None, 2]; x[5:]; x[:, -9:9]; x[()]; x[0, 0, 0]
-x[[1, 0, -1]]; x[:, i]; x[..., i[:, None], i]; x[i % 2, :, i]; x[0, :, i]; x[x > 0]; x[:, x[0] > 0]; x[[]]
-x.reshape(4, -1); x.view(-1); x.transpose(0, 2).reshape(6, 4); x.flatten(1); x[0, 0, 0].flatten(); x[:0].reshape(0, 7)
-x.permute(2, 0, 1); x.transpose(-1, 0); x[0].T; x[:1].expand(5, 2, -1, 4); x[:1, :1].squeeze(); x[:1].squeeze((0, 1))
-x.unsqueeze(-1); x.split(2, 1); x.split([1, 0, 3], dim=-1); m.cat([x, i[:, None].expand(2, 3, 1)], 2); m.stack((x, -x), -1)
-x.transpose(0, 1).clone(); x.transpose(0, 1).contiguous(); x.transpose(0, 2) + 1; x.to(m.int32); x.to("cpu", m.float64)
-x.sum(); x.sum((0, -1), keepdim=True); i.sum(); (x > 0).sum(1); i.sum(dtype=m.float32); x.mean(1); x[0, 0, 0].sum(0)
-x.amax(1); x.amin((0, 2)); x.argmax(); x.argmax(-1, keepdim=True); (x > 1).any(0); x.all(); x[:0].any(); x[:0].all(0)
-x.cumsum(1); (x > 0).cumsum(0); x.softmax(0); x[0, 0, 0].softmax(0); m.softmax(x, dim=-1)
-x @ x[0].T; x[0, 0] @ x[0, 1]; x @ x[0, 0]; x[0, :, 0] @ x; x[:, None] @ x.transpose(1, 2); i[None] @ i[:, None]
-x**2; x**3; abs(x) ** 0.5; abs(x) ** -0.5; x**-1; 2**x; i**2; i**0.5; x // 0.7; -i // 2; -i % 2; 5 % (i + 1); 1 - x; +x
-m.add(x, x, alpha=2); x.sub(1, alpha=3); m.div(-i, 2, rounding_mode="trunc"); x.div(other=2, rounding_mode="floor")
-~i; ~(x > 0); i & 1; i | 4; (x > 0) ^ (x > 1); x.logical_and(i[:, None]); m.logical_not(i); m.logical_or(i, i * 0)
-x.clamp(-0.5, 0.5); i.clamp(max=1.5); m.clamp(x, min=x[0]); m.where(x > 0, x, 0); m.where(i > 0, 1, 2.5); m.maximum(x, x[0])
-i.exp(); i.round(); (x * 0 + 2.5).round(); m.zeros(2, 3); m.ones((2,), dtype=m.int32); m.zeros(()); m.full((2,), 7)
-m.full((1,), True); m.arange(5); m.arange(1, 2, 0.25); m.arange(5, 0, -2); m.arange(0); m.tensor([[1, 2.5]]); m.tensor(3)
-x.clone().add_(1).mul_(x).clamp_(0); x.clone().exp_(); x.clone().zero_(); x.clone().fill_(2); x.clone().copy_(i[:, None])
+x[1]; x[-1, 1:]; x[..., ::2]; x[None, :, None, 2]; x[5:]; x[:, -9:9]; x[()]; x[0, 0, 0]; x[[1, 0, -1]]
+x[:, i]; x[..., i[:, None], i]; x[i % 2, :, i]; x[0, :, i]; x[x > 0]; x[:, x[0] > 0]; x[[]]
+x.reshape(4, -1); x.view(-1); x.transpose(0, 2).reshape(6, 4); x.flatten(1); x[0, 0, 0].flatten()
+x[:0].reshape(0, 7); x.permute(2, 0, 1); x.transpose(-1, 0); x[0].T; x[:1].expand(5, 2, -1, 4)
+x[:1, :1].squeeze(); x[:1].squeeze((0, 1)); x.unsqueeze(-1); x.split(2, 1); x.split([1, 0, 3], dim=-1)
+m.cat([x, i[:, None].expand(2, 3, 1)], 2); m.stack((x, -x), -1); x.transpose(0, 1).clone()
+x.transpose(0, 1).contiguous(); x.transpose(0, 2) + 1; x.to(m.int32); x.to("cpu", m.float64); x.sum()
+x.sum((0, -1), keepdim=True); i.sum(); (x > 0).sum(1); i.sum(dtype=m.float32); x.mean(1); x[0, 0, 0].sum(0)
+x.amax(1); x.amin((0, 2)); x.argmax(); x.argmax(-1, keepdim=True); (x > 1).any(0); x.all(); x[:0].any()
+x[:0].all(0); x.cumsum(1); (x > 0).cumsum(0); x.softmax(0); x[0, 0, 0].softmax(0); m.softmax(x, dim=-1)
+x @ x[0].T; x[0, 0] @ x[0, 1]; x @ x[0, 0]; x[0, :, 0] @ x; x[:, None] @ x.transpose(1, 2)
+i[None] @ i[:, None]; x**2; x**3; abs(x) ** 0.5; abs(x) ** -0.5; x**-1; 2**x; i**2; i**0.5; x // 0.7
+-i // 2; -i % 2; 5 % (i + 1); 1 - x; +x; m.add(x, x, alpha=2); x.sub(1, alpha=3)
+m.div(-i, 2, rounding_mode="trunc"); x.div(other=2, rounding_mode="floor"); ~i; ~(x > 0); i & 1; i | 4
+(x > 0) ^ (x > 1); x.logical_and(i[:, None]); m.logical_not(i); m.logical_or(i, i * 0); x.clamp(-0.5, 0.5)
+i.clamp(max=1.5); m.clamp(x, min=x[0]); m.where(x > 0, x, 0); m.where(i > 0, 1, 2.5); m.maximum(x, x[0])
+i.exp(); i.round(); (x * 0 + 2.5).round(); m.zeros(2, 3); m.ones((2,), dtype=m.int32); m.zeros(())
+m.full((2,), 7); m.full((1,), True); m.arange(5); m.arange(1, 2, 0.25); m.arange(5, 0, -2); m.arange(0)
+m.tensor([[1, 2.5]]); m.tensor(3); x.clone().add_(1).mul_(x).clamp_(0); x.clone().exp_(); x.clone().zero_()
+x.clone().fill_(2); x.clone().copy_(i[:, None])
 """
 
 

@@ -54,7 +54,7 @@ DG_INLINE vec choose(vec_mask mask, vec yes, vec no) {
 
 /* Keeps a NaN on either side. */
 DG_INLINE vec larger(vec a, vec b) {
-    return choose((a > b) | (a != a), a, b);
+    return choose((a > b) | (a != a), a, b); // NOLINT(misc-redundant-expression): true for a NaN
 }
 
 DG_INLINE real sum_lanes(vec value) {

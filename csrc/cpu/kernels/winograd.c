@@ -41,7 +41,7 @@ static plan make_plan(const dg_job *job) {
     p.v_plane = p.block_tiles * CHUNK + SKEW;
     p.m_plane = p.task_tiles * PANEL + SKEW;
     p.v_bytes = scratch_for(dg_ceil_div(p.s.channels, CHUNK) * POINTS * p.v_plane);
-    p.thread_bytes = scratch_for(9 * CHUNK * PANEL + POINTS * (U_PLANE + p.m_plane));
+    p.thread_bytes = scratch_for((int64_t)9 * CHUNK * PANEL + POINTS * (U_PLANE + p.m_plane));
     return p;
 }
 

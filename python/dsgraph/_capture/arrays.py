@@ -1,7 +1,8 @@
 """NumPy arrays as arguments.
 
-They are data: a replay reads whichever array it is given. That holds only if the target hands the array straight
-to a tensor op, since nothing records what NumPy computes. So the recorded call gets a view that reports any other use.
+They are data: a replay reads whichever array it is given. That holds only if the target hands the array
+straight to a tensor op, since nothing records what NumPy computes. So the recorded call gets a view that
+reports any other use.
 """
 
 from collections.abc import Callable
@@ -51,6 +52,8 @@ def _reported(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 class _Watched(np.ndarray[Any, Any]):
+    original: np.ndarray
+
     def __getattribute__(self, name: str) -> Any:
         return super().__getattribute__(name) if name in _METADATA else _reported(getattr, self, name)
 

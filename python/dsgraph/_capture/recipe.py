@@ -138,7 +138,7 @@ class Recipe:
         self._fill_slots(reference, value)
         return reference
 
-    # Containers and plain objects. Their own __init__, __setattr__ and __setitem__ have run once and do not again.
+    # Containers and plain objects. Their own __init__, __setattr__ and __setitem__ do not run again.
 
     def _tuple(self, items: Any) -> _Reference:
         return self._call(None, *map(self._reference, items))
@@ -180,7 +180,7 @@ class Recipe:
                 self._call(slot.__set__, reference, self._reference(slot.__get__(value)))
 
     def _redo_writes(self, changed: Any) -> None:
-        """An argument's contents are part of the key, so what it holds afterwards is the same on every call."""
+        """An argument's contents are part of the key, so it ends up the same way on every call."""
         reference = self._known.get(id(changed))
         slots = _slots(type(changed))
         only_slots = (

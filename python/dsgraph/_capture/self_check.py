@@ -1,7 +1,7 @@
 """Runs a new program once on the recorded call's inputs, and compares its outputs with that call's.
 
-This catches a kernel that is broken on hardware we never saw. The tolerances are loose, and a few elements may
-differ, because a rounding difference ahead of a comparison or an argmax changes a value outright.
+This catches a kernel that is broken on hardware we never saw. The tolerances are loose, and a few elements
+may differ, because a rounding difference ahead of a comparison or an argmax changes a value outright.
 """
 
 import numpy as np

@@ -57,7 +57,9 @@ class OwnTensors:
     def allocator(self, like: _C.Tensor) -> Callable[[], _C.Tensor]:
         return functools.partial(_C.empty_strided, like.shape, like.stride(), like.dtype)
 
-    view = staticmethod(_C.as_strided)
+    @staticmethod
+    def view(base: _C.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> _C.Tensor:
+        return _C.as_strided(base, shape, strides, offset)
 
     def shared(self, tensor: _C.Tensor) -> _C.Tensor:
         return tensor

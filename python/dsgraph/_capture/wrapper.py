@@ -51,7 +51,7 @@ class Options:
 
 @dataclass(frozen=True)
 class _Verdict:
-    """A Decline that is kept. Not the exception itself, whose traceback would keep the call's tensors alive."""
+    """A Decline without its traceback, which would keep the call's tensors alive."""
 
     reason: str
     cause: str
@@ -207,7 +207,7 @@ class Wrapper(_C.Cache):
             self._evict(programs, replay)
 
     def _evict(self, programs: _Programs, newest: _C.Replay) -> None:
-        """Keeps the most recently used programs that fit the limits. They share one arena per running call."""
+        """Keeps the most recently used programs that fit the limits. They share their arenas."""
         ranked = [(key, replay) for key, variants in programs.items() for replay in variants]
         ranked.sort(key=lambda entry: (entry[1] is newest, entry[1].last_used), reverse=True)
         kept = arena_bytes = constant_bytes = 0

@@ -1,4 +1,4 @@
-"""The torch side: the only package that imports torch. Importing it connects the C core to torch's tensors."""
+"""The only package that imports torch. Importing it connects the C core to torch's tensors."""
 
 import functools
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""How torch is observed: a dispatch mode for its ops, and a function mode for what the dispatcher does not show."""
+"""How torch is observed: a dispatch mode for its ops, and a function mode for what that does not show."""
 
 import contextlib
 import threading
@@ -55,7 +55,7 @@ _READ_SIZES = frozenset(
 
 class _DispatchMode(TorchDispatchMode):
     def __init__(self, recorder: "TorchRecorder") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
 
     @classmethod

@@ -45,6 +45,11 @@ _SEES_STORAGE = frozenset(
 _MOST_FOLDED_ELEMENTS = 1 << 22
 
 
+def _identity(generator: Any) -> int:
+    """The dispatcher hands over a new Python object for the same generator."""
+    return int(generator._cdata)
+
+
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
     """Those of a dense tensor in the same memory order."""
     strides, step = [0] * tensor.ndim, 1
@@ -82,7 +87,7 @@ class TorchRecorder:
             isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, _, _ in call.tensors()
         )
         generators = [torch.default_generator, *state.opaque(), *call.opaque()]
-        self._generators = {g._cdata for g in generators if isinstance(g, torch.Generator)}
+        self._generators = {_identity(g) for g in generators if isinstance(g, torch.Generator)}
         self._has_effects = False
         self.gave_up = False
         self.tensors = Shadows(recording, regions)
@@ -256,7 +261,7 @@ class TorchRecorder:
         if _has_data_dependent_shape(op, args, kwargs):
             raise Decline("data-dependent", f"the shape of the result of {op.name} depends on data")
         for leaf in leaves((args, kwargs)):
-            if isinstance(leaf, torch.Generator) and leaf._cdata not in self._generators:
+            if isinstance(leaf, torch.Generator) and _identity(leaf) not in self._generators:
                 raise Decline(
                     "random", "it uses a generator that is neither an argument nor reachable from the target"
                 )

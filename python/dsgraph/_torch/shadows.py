@@ -1,7 +1,7 @@
 """Torch's tensors as the recorder knows them.
 
-Each torch storage has a shadow: a symbolic tensor of ours that covers it. A torch tensor is the view of that shadow
-with its own shape, strides and offset, so torch's view ops need no recording at all.
+Each torch storage has a shadow: a symbolic tensor of ours that covers it. A torch tensor is the view of
+that shadow with its own shape, strides and offset, so torch's view ops need no recording at all.
 """
 
 import functools
@@ -70,7 +70,8 @@ class Shadows:
 
     def __init__(self, recording: _C.Recording, regions: Regions) -> None:
         self._recording, self._regions = recording, regions
-        # Weak, so that a recorded call frees its temporaries as eager does. A function defines its shadow when called.
+        # Weak, so that a recorded call frees its temporaries as eager does. A function stands for a shadow
+        # that it will define when called.
         self._made: weakref.WeakKeyDictionary[Any, _C.Tensor | Callable[[], None]] = (
             weakref.WeakKeyDictionary()
         )
@@ -154,7 +155,7 @@ class Shadows:
         return self._recording.literal(shared(tensor.contiguous()))
 
     def add_host_data(self, tensor: torch.Tensor, *, trusted: bool) -> None:
-        """For a tensor from `torch.tensor`, or over a NumPy array. Unless `trusted`, it has to be an argument's."""
+        """For a tensor from `torch.tensor`, or over an array. Unless `trusted`, it must be an argument's."""
         check_supported(tensor)
         if tensor.numel() and self._region_of(tensor) is not None:
             return

@@ -97,7 +97,7 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy tensors or NumPy arrays in, or with `assign` share their memory. On an error nothing is loaded."""
+        """Copy tensors or NumPy arrays in, or with `assign` share their memory. All or nothing."""
         entries = {key: (module, name) for key, module, name in self._entries()}
         # Torch, too, accepts checkpoints from before batch norm had a counter.
         missing = [
