@@ -9,9 +9,10 @@ import sys
 import time
 from collections.abc import Callable
 
-import dsgraph as dg
 import torch
 import workloads
+
+import dsgraph as dg
 
 TOLERANCE = 1e-4
 ROUND_SECONDS = 0.1

@@ -1,6 +1,7 @@
-import dsgraph as dg
 import numpy as np
 import torch
+
+import dsgraph as dg
 from dsgraph._capture.wrapper import wrapper_of
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -24,9 +24,22 @@ dg_storage *dg_storage_retain(dg_storage *storage) {
 void dg_storage_release(dg_storage *storage) {
     if (!storage || atomic_fetch_sub_explicit(&storage->references, 1, memory_order_acq_rel) > 1)
         return;
-    if (storage->release)
-        storage->release(storage->owner);
-    free(storage);
+    /* An owner may hold another storage, and so on for any length, so those wait here and do not recurse. */
+    static _Thread_local dg_storage *waiting;
+    static _Thread_local bool freeing;
+    storage->next_to_free = waiting;
+    waiting = storage;
+    if (freeing)
+        return;
+    freeing = true;
+    while ((storage = waiting)) {
+        waiting = storage->next_to_free;
+        if (storage->release)
+            storage->release(storage->owner);
+        dg_storage_release(storage->witness);
+        free(storage);
+    }
+    freeing = false;
 }
 
 char *dg_tensor_data(const dg_tensor *tensor) {

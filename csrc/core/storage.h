@@ -8,7 +8,7 @@
 
 struct dg_backend;
 
-typedef struct {
+typedef struct dg_storage {
     atomic_long references;
     char *data; /* NULL for a symbolic storage, which only stands for memory in a recording */
     int64_t bytes;
@@ -19,6 +19,8 @@ typedef struct {
     /* Set if the storage was made during a recording: which one, and its place in that recording. */
     uint64_t recording;
     int64_t record;
+    struct dg_storage *witness; /* held by each such storage, so that the recording can count the survivors */
+    struct dg_storage *next_to_free;
 } dg_storage;
 
 /* Wraps memory that `release(owner)` gives back. On failure returns NULL, having called it. */

@@ -144,12 +144,13 @@ static bool finish_output(const dg_step *step, cpu_kernel *kernel) {
     inputs[0] = job->output;
     for (int i = 1; i < chain.num_inputs; i++)
         inputs[i] = step->inputs[job->num_inputs + i - 1];
+    const dg_dtype head = step->chain ? step->inputs[0].dtype : job->output.dtype;
     if (in_place)
-        kernel->chain = dg_epilogue_prepare(&chain, inputs, &job->output, job->width, &in_place);
+        kernel->chain = dg_epilogue_prepare(&chain, inputs, &job->output, head, job->width, &in_place);
     if (!in_place) {
         kernel->output_staged = true;
         kernel->output_offset = reserve_scratch(kernel, dg_bytes(&job->output));
-        kernel->chain = dg_chain_prepare(&chain, inputs, &step->output);
+        kernel->chain = dg_epilogue_prepare(&chain, inputs, &step->output, head, 0, &in_place);
     }
     return kernel->chain != NULL;
 }

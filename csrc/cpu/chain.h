@@ -13,10 +13,11 @@ typedef struct dg_chain_plan dg_chain_plan;
 dg_chain_plan *dg_chain_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output);
 dg_chain_plan *dg_copy_prepare(const dg_layout *from, const dg_layout *to);
 
-/* As dg_chain_prepare, for a dense output that a kernel will hand over in rows of `width`. Sets `*fits` to
- * false, and returns NULL, if some input cannot be walked in such rows. */
+/* As dg_chain_prepare, where input 0 is a kernel's result. That has the dtype `head`, though a half type lies
+ * in memory as float32. With a `width`, the kernel hands over a dense output in rows of that length; then, if
+ * some input cannot be walked in such rows, this sets `*fits` to false and returns NULL. */
 dg_chain_plan *dg_epilogue_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output,
-                                   int64_t width, bool *fits);
+                                   dg_dtype head, int64_t width, bool *fits);
 
 typedef struct {
     const dg_chain_plan *plan;

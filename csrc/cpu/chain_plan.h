@@ -7,8 +7,9 @@
 
 enum {
     DG_MAX_OPERANDS = DG_MAX_CHAIN_INPUTS + 1,
-    /* Per link: a load and a rounding for each of three operands, the op, and its rounding. Then a store. */
-    DG_MAX_INSTRUCTIONS = DG_MAX_LINKS * 8 + 1,
+    /* Per link: a load and a rounding for each of three operands, the op, and its rounding. Then two
+     * for an epilogue's head, and a store. */
+    DG_MAX_INSTRUCTIONS = DG_MAX_LINKS * 8 + 3,
     DG_REGISTER_FILE_BYTES = 32768,
 };
 

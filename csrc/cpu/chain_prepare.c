@@ -6,6 +6,7 @@
 
 typedef struct {
     const dg_loop_set *loops;
+    dg_dtype head; /* what input 0 stands for */
     int num_operands;
     dg_dtype dtypes[DG_MAX_OPERANDS];
     int rank;
@@ -161,6 +162,10 @@ static void emit_chain(planner *p, const dg_chain *chain) {
         slots[i] = i;
         dtypes[i] = p->dtypes[i];
     }
+    if (p->head != dtypes[0]) {
+        slots[0] = convert(p, 0, dtypes[0], &(dg_link){.op = DG_OP_CAST, .dtype = (uint8_t)p->head});
+        dtypes[0] = p->head;
+    }
     int result = 0;
     for (int i = 0; i < chain->num_links; i++) {
         dg_link link = chain->links[i];
@@ -215,7 +220,8 @@ static int assign_registers(planner *p) {
 
 static dg_chain_plan *finish(planner *p, const dg_chain *chain, bool transposed) {
     const dg_dtype dtype = p->dtypes[p->num_operands - 1];
-    if (chain->num_links == 1 && chain->links[0].op == DG_OP_CAST && p->dtypes[0] == dtype)
+    if (chain->num_links == 1 && chain->links[0].op == DG_OP_CAST && p->dtypes[0] == dtype &&
+        p->head == dtype)
         emit_unary(p, p->loops->copy[dtype], dtype, 0);
     else
         emit_chain(p, chain);
@@ -248,15 +254,15 @@ static dg_chain_plan *finish(planner *p, const dg_chain *chain, bool transposed)
 }
 
 dg_chain_plan *dg_epilogue_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output,
-                                   int64_t width, bool *fits) {
-    planner p = {.loops = dg_cpu_loops(), .num_operands = chain->num_inputs + 1};
+                                   dg_dtype head, int64_t width, bool *fits) {
+    planner p = {.loops = dg_cpu_loops(), .head = head, .num_operands = chain->num_inputs + 1};
     *fits = plan_walk(&p, inputs, output, width);
     return *fits ? finish(&p, chain, width == 0 && favour_transposed_input(&p)) : NULL;
 }
 
 dg_chain_plan *dg_chain_prepare(const dg_chain *chain, const dg_layout *inputs, const dg_layout *output) {
     bool fits = false;
-    return dg_epilogue_prepare(chain, inputs, output, 0, &fits);
+    return dg_epilogue_prepare(chain, inputs, output, inputs[0].dtype, 0, &fits);
 }
 
 dg_chain_plan *dg_copy_prepare(const dg_layout *from, const dg_layout *to) {

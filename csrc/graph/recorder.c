@@ -18,6 +18,7 @@ typedef struct {
 
 struct dg_recorder {
     uint64_t id;
+    dg_storage *witness;
     dg_graph graph;
     int64_t num_regions;
     dg_region *regions;
@@ -46,12 +47,13 @@ dg_recorder *dg_recorder_new(const dg_backend *backend, int64_t num_regions, con
     if (!recorder)
         return NULL;
     *recorder = (dg_recorder){.id = ++last_id,
+                              .witness = dg_storage_wrap(backend, NULL, 0, NULL, NULL),
                               .graph = {.backend = backend},
                               .num_regions = num_regions,
                               .regions = dg_zeroed(num_regions, sizeof *regions),
                               .handler = handler,
                               .context = context};
-    if (!recorder->regions || !DG_RESERVE(recorder->records, num_regions)) {
+    if (!recorder->witness || !recorder->regions || !DG_RESERVE(recorder->records, num_regions)) {
         dg_recorder_free(recorder);
         return NULL;
     }
@@ -66,6 +68,7 @@ void dg_recorder_free(dg_recorder *recorder) {
     if (!recorder)
         return;
     dg_graph_clear(&recorder->graph);
+    dg_storage_release(recorder->witness);
     free(recorder->regions);
     free(recorder->records.items);
     free(recorder->stores.items);
@@ -184,6 +187,8 @@ static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
 static void add_record(dg_recorder *recorder, dg_storage *storage, record memory) {
     storage->recording = recorder->id;
     storage->record = recorder->records.count;
+    if (storage->data && storage->bytes && !memory.imported && !storage->witness)
+        storage->witness = dg_storage_retain(recorder->witness);
     if (!DG_APPEND(recorder->records, memory))
         out_of_memory(recorder);
 }
@@ -345,6 +350,10 @@ int64_t dg_recorded_place(dg_recorder *recorder, const dg_tensor *tensor, int64_
 
 bool dg_region_was_written(const dg_recorder *recorder, int64_t region) {
     return recorder->records.items[region].written;
+}
+
+int64_t dg_surviving_storages(const dg_recorder *recorder) {
+    return recorder->witness->references - 1;
 }
 
 bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph) {

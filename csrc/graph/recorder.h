@@ -59,6 +59,9 @@ bool dg_is_from_literals(dg_recorder *recorder, const dg_tensor *tensor);
 int64_t dg_recorded_place(dg_recorder *recorder, const dg_tensor *tensor, int64_t *offset);
 bool dg_region_was_written(const dg_recorder *recorder, int64_t region);
 
+/* How many of the storages that were made during the recording, and hold data, are still alive. */
+int64_t dg_surviving_storages(const dg_recorder *recorder);
+
 /* Ends the recording and moves its graph out. False if the recorder gave up. */
 bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph);
 

@@ -36,6 +36,13 @@ dg_dtype dg_default_dtype(dg_kind kind) {
     return kind == DG_FLOATS ? DG_FLOAT32 : kind == DG_INTEGERS ? DG_INT64 : DG_BOOL;
 }
 
+int dg_out_of_range(dg_scalar value, dg_dtype dtype) {
+    if (value.kind != DG_INTEGERS || (dtype != DG_UINT8 && dtype != DG_INT32))
+        return 0;
+    return (value.integer > (dtype == DG_UINT8 ? UINT8_MAX : INT32_MAX)) -
+           (value.integer < (dtype == DG_UINT8 ? 0 : INT32_MIN));
+}
+
 static PyObject *finish_literal(dg_tensor tensor) {
     dg_record_literal(dg_current_recorder(), &tensor);
     return dg_wrap(tensor);
@@ -131,6 +138,9 @@ static PyObject *full_function(PyObject *module, PyObject *args, PyObject *kwarg
             parse_number, &value, dg_parse_dtype, &layout.dtype, dg_parse_device, NULL))
         return NULL;
     layout.dtype = layout.dtype == DG_NUM_DTYPES ? dg_default_dtype(value.kind) : layout.dtype;
+    if (dg_out_of_range(value, layout.dtype))
+        return PyErr_Format(PyExc_OverflowError, "full: %s cannot hold %lld", dg_dtype_name(layout.dtype),
+                            (long long)value.integer);
     layout.rank = dg_parse_ints("full", size, layout.shape);
     return filled_checked("full", &layout, value);
 }

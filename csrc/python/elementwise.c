@@ -202,6 +202,19 @@ static PyObject *bitwise_not(PyObject *self, PyObject *unused) {
     return result;
 }
 
+/* `op` is DG_OP_MAXIMUM for a lower bound. One beyond the dtype's range must not wrap into it. */
+static PyObject *bounded(dg_op op, PyObject *tensor, PyObject *bound) {
+    dg_scalar scalar;
+    const int found = tensor ? dg_parse_scalar(bound, &scalar) : -1;
+    const int side = found > 0 ? dg_out_of_range(scalar, dg_layout_of(tensor).dtype) : 0;
+    if (side == 0)
+        return found < 0 ? NULL : binary(op, tensor, bound);
+    if (side == (op == DG_OP_MAXIMUM ? -1 : 1))
+        return binary(op, tensor, tensor);
+    return PyErr_Format(PyExc_OverflowError, "clamp: %s cannot hold %R",
+                        dg_dtype_name(dg_layout_of(tensor).dtype), bound);
+}
+
 static PyObject *clamp(PyObject *self, PyObject *args, PyObject *kwargs) {
     PyObject *low = Py_None;
     PyObject *high = Py_None;
@@ -209,9 +222,9 @@ static PyObject *clamp(PyObject *self, PyObject *args, PyObject *kwargs) {
         return NULL;
     if (low == Py_None && high == Py_None)
         return PyErr_Format(PyExc_ValueError, "clamp: give min, max or both");
-    PyObject *result = low == Py_None ? Py_NewRef(self) : binary(DG_OP_MAXIMUM, self, low);
+    PyObject *result = low == Py_None ? Py_NewRef(self) : bounded(DG_OP_MAXIMUM, self, low);
     if (high != Py_None)
-        Py_XSETREF(result, binary(DG_OP_MINIMUM, result, high));
+        Py_XSETREF(result, bounded(DG_OP_MINIMUM, result, high));
     return result;
 }
 
@@ -249,13 +262,13 @@ static PyObject *operate_in_place(dg_op op, PyObject *self, PyObject *other) {
     return result == Py_NotImplemented ? result : store_in(dg_ops[op].name, self, result);
 }
 
-#define OPERATORS(X)                                                                            \
-    X(add, ADD)                                                                                 \
-    X(subtract, SUB)                                                                            \
-    X(multiply, MUL)                                                                            \
-    X(true_divide, DIV)                                                                         \
-    X(floor_divide, FLOOR_DIVIDE) X(remainder, REMAINDER) X(and, BITWISE_AND) X(or, BITWISE_OR) \
-        X(xor, BITWISE_XOR)
+#define OPERATORS(X)              \
+    X(add, ADD)                   \
+    X(subtract, SUB)              \
+    X(multiply, MUL)              \
+    X(true_divide, DIV)           \
+    X(floor_divide, FLOOR_DIVIDE) \
+    X(remainder, REMAINDER) X(and, BITWISE_AND) X(or, BITWISE_OR) X(xor, BITWISE_XOR)
 
 #define DEFINE_OPERATOR(slot, id)                                  \
     static PyObject *nb_##slot(PyObject *a, PyObject *b) {         \

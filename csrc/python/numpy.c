@@ -62,7 +62,13 @@ const char *dg_describe_array(PyObject *object, dg_memory *memory) {
 }
 
 PyObject *dg_array_bytes(PyObject *array) {
-    return PyArray_ToString((PyArrayObject *)array, NPY_CORDER);
+    PyArrayObject *self = (PyArrayObject *)array;
+    PyObject *bytes = PyBytes_FromFormat("%d %d ", PyArray_TYPE(self), PyArray_NDIM(self));
+    PyBytes_ConcatAndDel(&bytes,
+                         PyBytes_FromStringAndSize((const char *)PyArray_DIMS(self),
+                                                   PyArray_NDIM(self) * (Py_ssize_t)sizeof(npy_intp)));
+    PyBytes_ConcatAndDel(&bytes, PyArray_ToString(self, NPY_CORDER));
+    return bytes;
 }
 
 PyObject *dg_import(const dg_memory *memory, void (*release)(void *), void *owner) {

@@ -182,6 +182,16 @@ static PyObject *as_strided_function(PyObject *module, PyObject *args) {
     return dg_parse_layout("as_strided", shape, strides, &layout) ? dg_view(base, &layout) : NULL;
 }
 
+static PyObject *may_repeat_function(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *shape = NULL, *strides = NULL;
+    dg_layout layout = {0};
+    if (!PyArg_ParseTuple(args, "OO:may_repeat", &shape, &strides) ||
+        !dg_parse_layout("may_repeat", shape, strides, &layout))
+        return NULL;
+    return PyBool_FromLong(dg_may_repeat(&layout));
+}
+
 static PyObject *empty_strided_function(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *shape = NULL, *strides = NULL;
@@ -209,6 +219,8 @@ PyMethodDef dg_primitive_functions[] = {
     {"as_strided", as_strided_function, METH_VARARGS,
      "as_strided($module, base, shape, strides, offset, /)\n--\n\nA view, at an offset from the base's first "
      "element."},
+    {"may_repeat", may_repeat_function, METH_VARARGS,
+     "may_repeat($module, shape, strides, /)\n--\n\nWhether two elements may have one address."},
     {"empty_strided", empty_strided_function, METH_VARARGS,
      "empty_strided($module, shape, strides, dtype, /)\n--\n\nUninitialised memory, unknown to any "
      "recording."},

@@ -290,6 +290,11 @@ static PyObject *written_method(PyObject *self, PyObject *unused) {
     return flags;
 }
 
+static PyObject *survivors_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return PyLong_FromLongLong(dg_surviving_storages(cast(self)->recorder));
+}
+
 static PyObject *finish_method(PyObject *self, PyObject *unused) {
     (void)unused;
     dg_graph graph = {.backend = &dg_cpu_backend};
@@ -324,6 +329,8 @@ static PyMethodDef methods[] = {
      "storage's length."},
     {"written", written_method, METH_NOARGS,
      "written($self, /)\n--\n\nFor each region, whether it was written."},
+    {"survivors", survivors_method, METH_NOARGS,
+     "survivors($self, /)\n--\n\nHow many storages that it saw made, with data, are alive."},
     {"finish", finish_method, METH_NOARGS,
      "finish($self, /)\n--\n\nThe program, or None if the recorder gave up."},
     {0},

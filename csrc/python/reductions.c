@@ -52,12 +52,14 @@ static PyObject *quantify(dg_op op, PyObject *self, PyObject *args, PyObject *kw
     reduction r;
     if (!parse_reduction(op == DG_OP_AMAX ? "any" : "all", self, args, kwargs, false, &r))
         return NULL;
-    if (dg_numel(&dg_tensor_of(self)->layout) > 0)
-        return reduce(op, self, DG_BOOL, &r);
     /* Those have no value for nothing, but a sum has. */
-    PyObject *result = reduce(DG_OP_SUM, self, DG_INT64, &r);
-    Py_XSETREF(result,
-               dg_elementwise(op == DG_OP_AMAX ? DG_OP_NE : DG_OP_EQ, (PyObject *[3]){result, Py_False}));
+    const bool empty = dg_numel(&dg_tensor_of(self)->layout) == 0;
+    PyObject *result = empty ? reduce(DG_OP_SUM, self, DG_INT64, &r) : reduce(op, self, DG_BOOL, &r);
+    if (empty)
+        Py_XSETREF(result,
+                   dg_elementwise(op == DG_OP_AMAX ? DG_OP_NE : DG_OP_EQ, (PyObject *[3]){result, Py_False}));
+    if (dg_layout_of(self).dtype == DG_UINT8) /* as in torch */
+        Py_XSETREF(result, dg_cast(result, DG_UINT8));
     return result;
 }
 

@@ -10,7 +10,7 @@ typedef struct {
     const dg_program *program;
     PyObject *made;   /* a list: the result of each of the replay's calls so far */
     PyObject *arena;  /* a Tensor of bytes */
-    PyObject *keeper; /* made for the first foreign step: owns all the memory that its operands can lie in */
+    PyObject *keeper; /* a list that owns all the memory that the run touches; made when first needed */
     char **inputs;
     char **outputs; /* behind `inputs`; NULL, until the arena is known, for one that goes to its anchor */
     PyThreadState *thread;
@@ -113,6 +113,18 @@ static bool can_write_directly(const run *r, int64_t index, const dg_memory *mem
     return true;
 }
 
+/* A foreign step's operands can outlive the run, in a traceback. The caller's tensors can be rebound during
+ * it. */
+static bool keep(run *r, PyObject *owner) {
+    if (!r->keeper) {
+        r->keeper = Py_BuildValue("[OOO]", r->replay, r->call->keep_state, r->made);
+        for (int64_t i = 0; r->keeper && i < r->call->arguments->tensors.count; i++)
+            if (PyList_Append(r->keeper, r->call->arguments->tensors.items[i].owner) < 0)
+                Py_CLEAR(r->keeper);
+    }
+    return r->keeper && PyList_Append(r->keeper, owner) == 0;
+}
+
 /* Afterwards `made` holds the outputs, or the caller's tensors in their place. */
 static bool bind_outputs(run *r) {
     const int64_t count = r->program->outputs.count;
@@ -127,6 +139,11 @@ static bool bind_outputs(run *r) {
         if (!can_receive(PyList_GET_ITEM(r->made, i), layout, &memory) ||
             (!r->call->out && !dg_same_strides(&memory.layout, layout)))
             return PyErr_Format(PyExc_RuntimeError, "an output was not allocated as the program expects");
+        PyObject *owner = r->call->out ? dg_memory_owner(PyList_GET_ITEM(r->made, i)) : NULL;
+        const bool safe = !r->call->out || (owner && keep(r, owner));
+        Py_XDECREF(owner);
+        if (!safe)
+            return false;
         r->outputs[i] = !r->call->out || can_write_directly(r, i, &memory) ? memory.address : NULL;
     }
     return true;
@@ -152,24 +169,14 @@ static bool lease_arena(run *r) {
     for (int64_t i = 0; r->arena && i < r->program->outputs.count; i++)
         if (!r->outputs[i])
             r->outputs[i] = dg_tensor_of(r->arena)->storage->data + r->program->outputs.items[i].anchor;
-    return r->arena != NULL;
+    return r->arena && (!r->program->num_foreign || keep(r, r->arena));
 }
 
 /* ---- Running ---- */
 
-/* An exception's traceback can keep a foreign step's operands alive long after the run. */
-static PyObject *make_keeper(const run *r) {
-    PyObject *keeper = Py_BuildValue("[OOOO]", r->replay, r->call->keep_state, r->arena, r->made);
-    for (int64_t i = 0; keeper && i < r->call->arguments->objects.count; i++)
-        if (PyList_Append(keeper, r->call->arguments->objects.items[i]) < 0)
-            Py_CLEAR(keeper);
-    return keeper;
-}
-
 static PyObject *foreign_operands(run *r, const dg_graph *graph, const dg_program_step *step,
                                   char *const *addresses) {
-    if (!r->keeper && !(r->keeper = make_keeper(r)))
-        return NULL;
+
     PyObject *operands = PyTuple_New(step->num_operands);
     for (int i = 0; operands && i < step->num_operands; i++) {
         const dg_value value = i < step->num_inputs ? dg_node_at(graph, step->node)->inputs[i]

@@ -35,6 +35,8 @@ static int snapshot_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     for (int64_t i = 0; i < walk->objects.count; i++)
         Py_VISIT(walk->objects.items[i]);
+    for (int64_t i = 0; i < walk->tensors.count; i++)
+        Py_VISIT(walk->tensors.items[i].owner);
     for (int64_t i = 0; i < walk->pinned.count; i++)
         Py_VISIT(walk->pinned.items[i]);
     for (int64_t i = 0; i < walk->guards.count; i++)

@@ -47,6 +47,8 @@ PyObject *dg_write(const char *op, PyObject *to, PyObject *from);
 /* 1 for a Python or NumPy number, 0 for anything else, -1 on error. */
 int dg_parse_scalar(PyObject *object, dg_scalar *scalar);
 dg_dtype dg_default_dtype(dg_kind kind);
+/* -1 or 1 for an integer below or above what the dtype holds; otherwise 0. */
+int dg_out_of_range(dg_scalar value, dg_dtype dtype);
 PyObject *dg_scalar_tensor(dg_scalar value, dg_dtype dtype);
 /* A tensor, an array, or a number as a 0-d tensor of `dtype`. */
 PyObject *dg_as_operand(const char *op, PyObject *object, dg_dtype dtype);
@@ -87,7 +89,7 @@ bool dg_is_numpy_number(PyObject *object);
 int dg_parse_numpy_dtype(PyObject *object, dg_dtype *dtype);
 /* NULL on success; otherwise why a tensor cannot share the array's memory. Sets no exception. */
 const char *dg_describe_array(PyObject *object, dg_memory *memory);
-/* A copy of any array's elements. */
+/* Any array's dtype, shape and elements, as bytes to compare. */
 PyObject *dg_array_bytes(PyObject *array);
 /* Shares the memory if it can, and otherwise copies. */
 PyObject *dg_from_array(const char *op, PyObject *array);

@@ -6,7 +6,7 @@ static struct {
     PyTypeObject *tensor_type, *parameter_type, *device_type;
     const dl_exchange *exchange;
     PyObject *switches, *mark_written;
-    PyObject *name, *requires_grad, *is_neg;
+    PyObject *name, *requires_grad, *is_neg, *untyped_storage;
 } torch;
 
 static PyObject *connect_torch(PyObject *module, PyObject *args) {
@@ -20,6 +20,7 @@ static PyObject *connect_torch(PyObject *module, PyObject *args) {
     Py_INCREF(args); /* keeps all of them for good */
     torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (!torch.exchange || !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
+        !(torch.untyped_storage = PyUnicode_InternFromString("untyped_storage")) ||
         !(torch.is_neg = PyUnicode_InternFromString("is_neg")))
         return NULL;
     if (torch.exchange->major != 1 || !torch.exchange->describe)
@@ -66,6 +67,12 @@ const char *dg_describe(PyObject *object, dg_memory *memory) {
     *memory = (dg_memory){dg_tensor_data(tensor), tensor->layout, tensor->storage->read_only};
     memory->layout.offset = 0;
     return memory->address ? NULL : "it has no data";
+}
+
+PyObject *dg_memory_owner(PyObject *object) {
+    if (dg_is_torch_tensor(object))
+        return PyObject_CallMethodNoArgs(object, torch.untyped_storage);
+    return dg_is_tensor(object) ? dg_view(object, &dg_tensor_of(object)->layout) : Py_NewRef(object);
 }
 
 int dg_torch_flags(PyObject *tensor) {

@@ -15,6 +15,9 @@ bool dg_is_torch_value(PyObject *object);
  * Sets no exception. */
 const char *dg_describe(PyObject *object, dg_memory *memory);
 
+/* An object that keeps a readable tensor's present memory alive, even if another thread rebinds its data. */
+PyObject *dg_memory_owner(PyObject *object);
+
 /* What DLPack does not tell. As bits; -1 with an exception set. */
 enum { DG_REQUIRES_GRAD = 1, DG_NEGATED = 2 };
 int dg_torch_flags(PyObject *tensor);

@@ -133,7 +133,7 @@ int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject
 
 int dg_walk_state(dg_walk *walk, PyObject *roots) {
     walk->is_state = true;
-    if (dg_walk_object(walk, roots) < 0)
+    if (dg_walk_code(walk, roots) < 0)
         return -1;
     /* Only then does a weight's requires_grad decide anything. */
     for (int64_t i = 0; walk->training && i < walk->tensors.count; i++)
@@ -150,8 +150,8 @@ bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor) {
         now.layout.dtype != then->dtype || now.read_only != tensor->memory.read_only ||
         !dg_same_strides(&now.layout, then))
         return false;
-    const bool same_flags =
-        !walk->training || !dg_is_torch_tensor(object) || dg_torch_flags(object) == tensor->flags;
+    const bool same_flags = (walk->is_state && !walk->training) || !dg_is_torch_tensor(object) ||
+                            dg_torch_flags(object) == tensor->flags;
     if (!same_flags)
         PyErr_Clear();
     return same_flags;
@@ -175,6 +175,8 @@ void dg_walk_clear(dg_walk *walk) {
     *walk = (dg_walk){.problem = "it has been cleared"};
     for (int64_t i = 0; i < old.guards.count; i++)
         Py_XDECREF(old.guards.items[i].expected);
+    for (int64_t i = 0; i < old.tensors.count; i++)
+        Py_DECREF(old.tensors.items[i].owner);
     for (int64_t i = 0; i < old.objects.count; i++)
         Py_DECREF(old.objects.items[i]);
     for (int64_t i = 0; i < old.pinned.count; i++)

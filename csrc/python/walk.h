@@ -13,7 +13,8 @@
 typedef struct {
     int64_t object; /* an index into the walk's `objects` */
     dg_memory memory;
-    int flags; /* torch's, from dg_torch_flags */
+    PyObject *owner; /* of that memory */
+    int flags;       /* torch's, from dg_torch_flags */
 } dg_found_tensor;
 
 /* A tensor's addresses, with the highest end among it and those that start before it. */
@@ -41,6 +42,8 @@ typedef struct {
         int64_t size;
     } seen;
     int depth;
+    PyObject
+        *names; /* while the state is walked: a set of the names in the code met so far, and of its modules */
 } dg_walk;
 
 /* These return -1 with an exception set. A walk that only has a `problem` succeeds. */
@@ -56,8 +59,10 @@ bool dg_walk_holds(const dg_walk *walk);
 bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor);
 bool dg_walk_overlaps(const dg_walk *walk, const dg_memory *memory);
 
-/* Between walk.c and walk_objects.c. All return -1 with an exception set. */
+/* Between the walk's own files. All return -1 with an exception set. */
 int dg_walk_object(dg_walk *walk, PyObject *object);
+/* The roots, and then whatever their code can reach through their classes. */
+int dg_walk_code(dg_walk *walk, PyObject *roots);
 int dg_add_token(dg_walk *walk, uint64_t token);
 
 /* Python's face of a guarded walk. */

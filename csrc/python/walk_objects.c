@@ -11,8 +11,8 @@ enum { MOST_DEPTH = 256, MOST_TOKENS = 1 << 22, MOST_ARRAY_BYTES = 1 << 20 };
 enum { TOKEN_ABSENT, TOKEN_SEEN, TOKEN_IDENTITY, TOKEN_UNREADABLE };
 
 static struct {
-    PyObject *forward, *training;
-    PyTypeObject *deque, *partial, *namespace;
+    PyObject *training;
+    PyTypeObject *deque, *partial, *namespace, *logger;
     destructor python_dealloc; /* what every class written in Python has */
 } known;
 
@@ -116,13 +116,30 @@ static int add_layout(dg_walk *walk, const dg_memory *memory) {
     return 0;
 }
 
+/* An instance's __dict__, if it has one. Guards its class too. */
+static int walk_instance_dict(dg_walk *walk, PyObject *object) {
+    dg_guard guard = {.kind = DG_GUARD_INSTANCE, .object = object};
+    TRY(add_guard(walk, &guard));
+    return guard.expected ? dg_walk_object(walk, guard.expected) : 0;
+}
+
+static int add_tensor(dg_walk *walk, PyObject *object, dg_found_tensor *tensor) {
+    if (!DG_RESERVE(walk->tensors, 1))
+        return no_memory();
+    if (!(tensor->owner = dg_memory_owner(object)))
+        return -1;
+    walk->tensors.items[walk->tensors.count++] = *tensor;
+    TRY(dg_add_token(walk, (uintptr_t)Py_TYPE(object)));
+    TRY(dg_add_token(walk, walk->is_state ? (uintptr_t)tensor->memory.address : (uint64_t)tensor->flags));
+    return add_layout(walk, &tensor->memory);
+}
+
 static int walk_tensor(dg_walk *walk, PyObject *object) {
     dg_found_tensor tensor = {.object = walk->objects.count - 1};
-    const char *problem = dg_describe(object, &tensor.memory);
-    if (!problem && dg_is_torch_tensor(object))
+    if (dg_is_torch_tensor(object))
         TRY(tensor.flags = dg_torch_flags(object));
-    if (tensor.flags & DG_NEGATED)
-        problem = "its negative bit is set";
+    const char *problem =
+        tensor.flags & DG_NEGATED ? "its negative bit is set" : dg_describe(object, &tensor.memory);
     if (walk->is_state)
         TRY(add_identity(walk, object));
     /* The state may hold what it likes, for as long as no op reads it. */
@@ -130,10 +147,8 @@ static int walk_tensor(dg_walk *walk, PyObject *object) {
         walk->problem = problem;
     if (problem)
         return dg_add_token(walk, TOKEN_UNREADABLE);
-    TRY(dg_add_token(walk, (uintptr_t)Py_TYPE(object)));
-    TRY(dg_add_token(walk, walk->is_state ? (uintptr_t)tensor.memory.address : (uint64_t)tensor.flags));
-    TRY(add_layout(walk, &tensor.memory));
-    return DG_APPEND(walk->tensors, tensor) ? 0 : no_memory();
+    TRY(add_tensor(walk, object, &tensor));
+    return dg_has_instance_dict(object) ? walk_instance_dict(walk, object) : 0;
 }
 
 /* NumPy can read an array in the state without our knowledge, so every byte of it is guarded. */
@@ -217,6 +232,8 @@ static int walk_named_globals(dg_walk *walk, PyCodeObject *code, PyObject *globa
         argument = instruction[0] == EXTENDED_ARG ? argument << 8 : 0;
     }
     Py_XDECREF(bytecode);
+    for (Py_ssize_t i = 0; status == 0 && walk->names && i < PyTuple_GET_SIZE(code->co_names); i++)
+        status = PySet_Add(walk->names, PyTuple_GET_ITEM(code->co_names, i));
     for (Py_ssize_t i = 0; status == 0 && i < PyTuple_GET_SIZE(code->co_consts); i++)
         if (PyCode_Check(PyTuple_GET_ITEM(code->co_consts, i)))
             status = walk_named_globals(walk, (PyCodeObject *)PyTuple_GET_ITEM(code->co_consts, i), globals);
@@ -230,6 +247,9 @@ static int walk_function(dg_walk *walk, PyObject *object) {
     for (int i = 0; i < DG_COUNT(fields); i++)
         TRY(walk_field(walk, object, fields[i]));
     TRY(add_identity(walk, function->func_globals));
+    PyObject *file = walk->names ? PyDict_GetItemString(function->func_globals, "__name__") : NULL;
+    if (file && PyUnicode_Check(file))
+        TRY(PySet_Add(walk->names, file));
     return walk_named_globals(walk, (PyCodeObject *)function->func_code, function->func_globals);
 }
 
@@ -253,14 +273,13 @@ static int walk_class(dg_walk *walk, PyTypeObject *type) {
     if (!dg_class_version(type))
         walk->problem = "a class that it uses is modified too often for Python to track";
     TRY(dg_add_token(walk, type->tp_version_tag));
-    PyObject *forward = _PyType_Lookup(type, known.forward);
-    return forward && walk->is_state ? dg_walk_object(walk, forward) : 0;
+    return walk->is_state ? dg_walk_object(walk, type->tp_bases) : 0;
 }
 
 /* Large, and full of state that has no bearing on a result. */
 static bool is_boundary(PyTypeObject *type) {
     for (; type; type = type->tp_base)
-        if (strcmp(type->tp_name, "Logger") == 0 || strcmp(type->tp_name, "PreTrainedTokenizerBase") == 0)
+        if (type == known.logger || strcmp(type->tp_name, "PreTrainedTokenizerBase") == 0)
             return true;
     return false;
 }
@@ -276,6 +295,10 @@ static int walk_slots(dg_walk *walk, PyObject *object) {
     return 0;
 }
 
+static int visit_with_walk(PyObject *object, void *walk) {
+    return dg_walk_object(walk, object);
+}
+
 /* The part of an object that a class written in C holds. */
 static int walk_native_part(dg_walk *walk, PyObject *object) {
     if (PyDict_Check(object))
@@ -288,6 +311,8 @@ static int walk_native_part(dg_walk *walk, PyObject *object) {
         return walk_iteration(walk, object);
     if (PyObject_TypeCheck(object, known.partial))
         return walk_attributes(walk, object, (const char *[]){"func", "args", "keywords", NULL});
+    if (Py_IS_TYPE(object, &PyDictProxy_Type)) /* the collector's hook is the one way to its mapping */
+        return PyDictProxy_Type.tp_traverse(object, visit_with_walk, walk);
     if (PyCell_Check(object))
         return walk_field(walk, object, &((PyCellObject *)object)->ob_ref);
     const PyTypeObject *base = Py_TYPE(object);
@@ -307,9 +332,7 @@ static int walk_instance(dg_walk *walk, PyObject *object) {
     TRY(builtin ? dg_add_token(walk, (uintptr_t)type) : dg_walk_object(walk, (PyObject *)type));
     if (builtin && type != known.namespace)
         return 0;
-    dg_guard guard = {.kind = DG_GUARD_INSTANCE, .object = object};
-    TRY(add_guard(walk, &guard));
-    TRY(guard.expected ? dg_walk_object(walk, guard.expected) : 0);
+    TRY(walk_instance_dict(walk, object));
     return walk_slots(walk, object);
 }
 
@@ -346,7 +369,7 @@ static int walk_any(dg_walk *walk, PyObject *object) {
         return dg_add_token(walk, (uintptr_t)object);
     const bool is_tensor = dg_is_torch_tensor(object) || dg_is_tensor(object);
     const int was_value = is_tensor ? 0 : add_if_value(walk, object);
-    if (was_value)
+    if (was_value < 0 || (was_value && !dg_has_instance_dict(object)))
         return was_value < 0 ? -1 : 0;
     if (PyModule_Check(object) || PyCode_Check(object))
         return add_identity(walk, object);
@@ -362,6 +385,8 @@ static int walk_any(dg_walk *walk, PyObject *object) {
     const int is_new = remember(walk, object);
     if (is_new <= 0)
         return is_new;
+    if (was_value)
+        return walk_instance_dict(walk, object);
     if (is_tensor || dg_is_array(object))
         return is_tensor || !walk->is_state ? walk_tensor(walk, object) : walk_state_array(walk, object);
     if (PyType_Check(object))
@@ -402,7 +427,7 @@ int dg_init_walk(PyObject *module) {
     const bool ready = python_class && (known.deque = import_type("collections", "deque")) &&
                        (known.partial = import_type("functools", "partial")) &&
                        (known.namespace = import_type("types", "SimpleNamespace")) &&
-                       (known.forward = PyUnicode_InternFromString("forward")) &&
+                       (known.logger = import_type("logging", "Logger")) &&
                        (known.training = PyUnicode_InternFromString("training"));
     known.python_dealloc = ready ? python_class->tp_dealloc : NULL;
     return ready ? 0 : -1;

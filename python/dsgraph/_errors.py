@@ -35,6 +35,10 @@ class Decline(Exception):
         self.place = _users_line()
 
 
+class Unsettled(Decline):
+    """A cause that may pass, as when a cache is filled on first use."""
+
+
 def _users_line() -> str:
     frame: FrameType | None = sys._getframe()
     while frame is not None:

@@ -5,11 +5,12 @@ import dataclasses
 import math
 import types
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, counts, randn
+
+import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -199,3 +200,16 @@ def test_writes_to_argument_objects_are_redone():
         )
         assert list(table) == ["kept", "new"] and table["new"] is log
     assert counts(graphed) == (1, 2, 0)
+
+
+def test_a_tensors_python_attributes_are_keyed_and_their_writes_redone():
+    def function(x):
+        x.scaled = x * x.gain
+
+    graphed = dg.Graphed(function, strict=True)
+    for gain in (2, 3, 2):
+        x = torch.ones(1)
+        x.gain = gain
+        graphed(x)
+        assert x.scaled.item() == gain
+    assert counts(graphed) == (2, 1, 0)

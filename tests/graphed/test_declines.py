@@ -1,16 +1,20 @@
 """What cannot be replayed runs eagerly, is right, and says why once."""
 
+import functools
 import itertools
 import random
+import types
+from concurrent.futures import ThreadPoolExecutor
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 import torchvision
-from dsgraph._capture import self_check
 from helpers import assert_close, counts
 from torch import nn
+
+import dsgraph as dg
+from dsgraph._capture import self_check
 
 
 class Counting(nn.Module):
@@ -37,10 +41,35 @@ class Rebinding(nn.Module):
         return self.total * 1
 
 
-class Elsewhere:
-    """Guards stop at a class, so this tensor is of unknown origin."""
+class SharedLog(nn.Module):
+    def forward(self, x):
+        self.log.append(0)
+        return x * len(self.log)
 
-    tensor = torch.ones(4)
+
+def cached_buffer(library):
+    buffer = functools.cache(lambda: library.zeros(4))
+    return lambda x: x + float(buffer().add_(1)[0])
+
+
+def in_a_worker(x):
+    with ThreadPoolExecutor(1) as pool:
+        return x * pool.submit(lambda: x.sum().item()).result()
+
+
+def writing_to_numpy(x):
+    array = np.zeros(4, np.float32)
+    return x + torch.from_numpy(array).add_(1)
+
+
+def twice_in_one_op(x):
+    torch._foreach_add_([x, x], 1)
+    return x
+
+
+# Guards stop at a Python module, so this tensor is of unknown origin.
+elsewhere = types.ModuleType("elsewhere")
+elsewhere.tensor = torch.ones(4)
 
 
 def hooked():
@@ -79,7 +108,16 @@ TARGETS = {
     "numpy()": ("escape", lambda: lambda x: torch.tensor(x.numpy() * 2)),
     "dlpack": ("escape", lambda: lambda x: torch.from_dlpack(torch.to_dlpack(x + 1))),
     "storage offset": ("escape", lambda: lambda x: x.as_strided((2,), (1,), 1) * 1),
-    "unknown tensor": ("unknown-tensor", lambda: lambda x: x + Elsewhere.tensor),
+    "unknown tensor": ("unknown-tensor", lambda: lambda x: x + elsewhere.tensor),
+    "class-level list": ("state", lambda: type("Fresh", (SharedLog,), {"log": []})()),
+    "cached torch tensor": ("unknown-tensor", lambda: cached_buffer(torch)),
+    "cached dsgraph tensor": ("unknown-tensor", lambda: cached_buffer(dg)),
+    "worker thread": ("escape", lambda: in_a_worker),
+    "write to NumPy": ("escape", lambda: writing_to_numpy),
+    "formatted": ("escape", lambda: lambda x: x * len(f"{x}")),
+    "grad attribute": ("state", lambda: lambda x: x * (x.grad is None)),
+    "aliased writes": ("unsupported", lambda: twice_in_one_op),
+    "write to an expansion": ("unsupported", lambda: lambda x: x.expand(2, 4).fill_(2) * 1),
     "hook": ("hooks", hooked),
     "complex": ("unsupported", lambda: lambda x: torch.fft.fft(x).real * 1),
     "reinterpreted": ("unsupported", lambda: lambda x: x.view(torch.int32) + x),
@@ -211,3 +249,17 @@ def test_the_self_check_catches_a_wrong_program(monkeypatch):
     with pytest.warns(dg.EagerWarning) as caught:
         assert_close([graphed(x), graphed(x)], [x.sin()] * 2)
     assert [warning.message.reason for warning in caught] == ["self-check"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.functional.soft_margin_loss(x, x.sign()),
+        lambda x: nn.functional.layer_norm(x, (6,)).sum(-1),
+    ],
+    ids=["larger storage", "rounding noise"],
+)
+def test_the_self_check_passes_a_right_program(function):
+    graphed = dg.Graphed(function, strict=True)
+    for x in torch.randn(2, 4, 6):
+        assert_close(graphed(x), function(x))

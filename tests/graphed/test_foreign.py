@@ -1,10 +1,11 @@
 """Ops that torch runs inside a program."""
 
-import dsgraph as dg
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, assert_equal, counts
+
+import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -62,7 +63,11 @@ def test_random_ops_draw_what_eager_draws():
 
     def function(x):
         torch.rand(3)  # unused, but it moves the generator
-        return F.dropout(x.T, 0.5) + torch.randn(4, 3, generator=generator)
+        return (
+            F.dropout(x.T, 0.5)
+            + torch.randn(4, 3, generator=generator)
+            + x.repeat(4, 8)[:, :5].normal_().amax()
+        )
 
     def run(target):
         torch.manual_seed(1)

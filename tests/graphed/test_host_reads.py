@@ -1,9 +1,12 @@
 """Contract row 13: a value read on the host is checked on every replay."""
 
-import dsgraph as dg
+import collections
+
 import pytest
 import torch
 from helpers import counts
+
+import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -33,6 +36,9 @@ def test_each_branch_gets_a_variant_and_a_mismatch_has_no_effect(make):
         lambda n: torch.arange(9)[None][:, [n, n]].sum() // 2,
         lambda n: len(torch.zeros(9).tensor_split(n)),
         lambda n: int(f"{n}"),
+        lambda n: torch.LongTensor([n]),
+        lambda n: torch.Tensor([n]),
+        lambda n: torch.tensor(collections.deque([n])),
         lambda n: 2 if torch.equal(n, torch.tensor(2)) else 3,
     ],
 )

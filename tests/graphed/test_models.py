@@ -1,12 +1,13 @@
 """Real models, wrapped as they are."""
 
-import dsgraph as dg
 import pytest
 import torch
 import workloads
 from helpers import assert_close
 from sklearn.datasets import load_sample_image
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, AutoTokenizer
+
+import dsgraph as dg
 
 
 @pytest.mark.parametrize("name", workloads.BUILDERS)
@@ -75,3 +76,15 @@ def test_a_transformer_encoder_keeps_its_fast_path():
         assert dg.stats(graphed).replays == 1
         with pytest.warns(dg.EagerWarning, match="nested"):
             assert_close(graphed(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+
+
+def test_a_transformer_layer_follows_the_fast_path_switch():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    graphed = dg.Graphed(layer, strict=True)
+    bias = -(torch.arange(5.0) - torch.arange(5.0)[:, None]).abs()  # the two paths read this differently
+    with torch.no_grad():
+        for enabled in (False, False, True, True):
+            torch.backends.mha.set_fastpath_enabled(enabled)
+            x = torch.randn(2, 5, 8)
+            assert_close(graphed(x, bias), layer(x, bias))
+    assert dg.stats(graphed).replays == 2

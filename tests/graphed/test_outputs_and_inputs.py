@@ -2,11 +2,12 @@
 
 import gc
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, counts, randn
+
+import dsgraph as dg
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -131,7 +132,7 @@ def test_a_write_leaves_the_gaps_of_a_strided_input_alone():
 
 def test_autograd_sees_a_replayed_write_but_not_one_through_data():
     with torch.inference_mode(False), torch.no_grad():
-        graphed = dg.Graphed(lambda x, y: None, strict=True)
+        graphed = dg.Graphed(lambda x, y: (x.add_(1), y.data.add_(1))[0], strict=True)
         graphed(torch.ones(2), torch.ones(2))
         x, y = torch.ones(2), torch.ones(2)
         graphed(x, y)

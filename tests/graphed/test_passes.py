@@ -2,11 +2,12 @@
 
 import re
 
-import dsgraph as dg
 import pytest
 import torch
-from dsgraph.nn import functional as F
 from helpers import assert_close, assert_equal, only_program, randn
+
+import dsgraph as dg
+from dsgraph.nn import functional as F
 
 NOT_STEPS = {"input", "constant", "view", "output"}
 
@@ -111,3 +112,9 @@ def test_temporaries_share_the_arena():
     graphed = dg.Graphed(function, strict=True)
     graphed(randn(100, 100))
     assert only_program(graphed).arena_bytes < 2.1 * 100 * 100 * 4
+
+
+def test_an_epilogue_sees_a_half_result_rounded():
+    graphed = dg.Graphed(lambda a, b: (a @ b).to(dg.float32), strict=True)
+    a, b = dg.tensor([[256, 1]], dtype=dg.bfloat16), dg.ones(2, 1, dtype=dg.bfloat16)
+    assert [graphed(a, b).item() for _ in range(2)] == [256, 256]

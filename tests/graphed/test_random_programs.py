@@ -1,9 +1,10 @@
 """Seeded random programs of views, in-place writes, broadcasts and layout changes, replayed against eager."""
 
-import dsgraph as dg
 import pytest
 import torch
 from helpers import as_ours, as_torch, assert_close
+
+import dsgraph as dg
 
 
 def some_view(x, rng):

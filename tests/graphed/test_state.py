@@ -2,14 +2,17 @@
 
 import gc
 import sys
+import threading
+import types
 import weakref
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, counts, only_program, randn
 from torch import nn
+
+import dsgraph as dg
 
 SCALE = 2.0
 
@@ -26,15 +29,22 @@ class Block(nn.Module):
         self.conv, self.norm, self.drop = nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.Dropout(1.0)
         self.table = torch.randn(16, 1, 1)
         self.config = {"gains": [1.0], "array": np.ones(2)}
+        self.table.gain = 1.0
+        self.view = types.MappingProxyType(behind := {"gain": 1.0})
+        self.set_gain = behind.__setitem__
 
     def forward(self, x):
         y = self.drop(self.norm(self.conv(x.to(self.conv.weight.dtype))))
-        return (y + self.table) * self.config["gains"][-1] * SCALE * float(self.config["array"][0])
+        return (y + self.table) * self.config["gains"][-1] * self.factor()
+
+    def factor(self):
+        array = self.config["array"]
+        return SCALE * float(array[0].sum()) * self.shared["gain"] * self.view["gain"] * self.table.gain
 
 
 def follows(change):
     """Changes a block between replays, checks the results, and returns the counts."""
-    block = type("OwnBlock", (Block,), {})().eval()
+    block = type("OwnBlock", (Block,), {"shared": {"gain": 1.0}})().eval()
     graphed = dg.Graphed(block, strict=True)
     x = torch.randn(1, 16, 10, 10)
     graphed(x)
@@ -68,7 +78,11 @@ def test_new_contents_are_seen_with_no_new_capture(change):
         lambda m: setattr(m.conv.weight, "data", torch.randn(16, 16, 3, 3) / 9),
         lambda m: setattr(m.conv.weight, "data", m.conv.weight.data.mT),
         lambda m: setattr(m.conv, "bias", nn.Parameter(torch.ones(16))),
-        lambda m: setattr(m, "table", m.table + 1),
+        lambda m: setattr(m.table, "data", m.table + 1),
+        lambda m: setattr(m.table, "gain", 2.0),
+        lambda m: m.shared.update(gain=2.0),
+        lambda m: m.set_gain("gain", 2.0),
+        lambda m: setattr(m.config["array"], "shape", (1, 2)),
         lambda m: m.load_state_dict(Block().state_dict(), assign=True),
         lambda m: m.double(),
         lambda m: setattr(m, "conv", nn.Conv2d(16, 16, 3)),
@@ -84,7 +98,7 @@ def test_a_changed_target_is_noticed_on_the_next_call(change):
     assert follows(change) == (2, 2, 0)
 
 
-def test_a_global_that_forward_names_is_guarded(monkeypatch):
+def test_a_global_that_a_helper_method_names_is_guarded(monkeypatch):
     assert follows(lambda m: monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)) == (2, 2, 0)
 
 
@@ -122,6 +136,24 @@ def test_rebound_weights_are_let_go():
     model.bias.data = torch.ones(4)
     assert graphed(torch.ones(4)).tolist() == [5] * 4
     assert [reference() for reference in old] == [None, None]
+
+
+@pytest.mark.parametrize("library", [torch, dg])
+def test_memory_that_another_thread_rebinds_lasts_until_the_replay_ends(library):
+    # Large enough to be unmapped when freed.
+    weight, x = library.ones(3000, 3000), library.ones(3000, 3000)
+    graphed = dg.Graphed(lambda x: x[:64] @ weight, strict=True)
+
+    def rebind():
+        for tensor in (weight, x):
+            tensor.data = spares.pop()
+
+    spares = [library.ones(3000, 3000) for _ in range(2)]
+    graphed(x)
+    thread = threading.Timer(0.002, rebind)
+    thread.start()
+    assert graphed(x)[-1, -1].item() == 3000
+    thread.join()
 
 
 def test_a_wrapper_keeps_no_copy_of_the_weights():

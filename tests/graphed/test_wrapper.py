@@ -7,11 +7,12 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import dsgraph as dg
 import pytest
 import torch
 from helpers import assert_close, counts, randn
 from torch import nn
+
+import dsgraph as dg
 
 
 class Coder(nn.Module):

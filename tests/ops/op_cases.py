@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import dsgraph as dg
 import torch
 import torch.nn.functional as TF
+from helpers import DTYPES, FLOATS, INTEGERS
+
+import dsgraph as dg
 from dsgraph import _C
 from dsgraph.nn import functional as F
-from helpers import DTYPES, FLOATS, INTEGERS
 
 NUMBERS = (*INTEGERS, *FLOATS)
 BITS = ("bool", *INTEGERS)

@@ -8,12 +8,13 @@ program's output.
 import math
 import re
 
-import dsgraph as dg
 import pytest
 import torch
-from dsgraph import _C
 from helpers import as_ours, as_torch, only_program
 from op_cases import CASES
+
+import dsgraph as dg
+from dsgraph import _C
 
 GUARD_BYTES = 256
 TARGETS = [("cpu", name) for name in _C.instruction_sets()]

@@ -3,11 +3,12 @@
 import gc
 import weakref
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, assert_equal
+
+import dsgraph as dg
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name != "bfloat16"])
@@ -83,3 +84,12 @@ def test_what_cannot_be_exchanged_says_why():
     dg.from_dlpack(capsule)
     with pytest.raises(ValueError, match="name"):
         dg.from_dlpack(capsule)
+
+
+def test_a_long_chain_of_round_trips_is_freed():
+    array = np.ones(2)
+    first = weakref.ref(array)
+    for _ in range(200_000):
+        array = dg.from_numpy(array).numpy()
+    del array
+    assert first() is None

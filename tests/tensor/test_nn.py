@@ -1,15 +1,16 @@
 """dg.nn against torch.nn, with the weights carried over through a safetensors file."""
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from dsgraph.nn import functional as F
 from helpers import as_ours, assert_close, counts, randn
 from huggingface_hub import hf_hub_download
 from transformers import AutoModel
+
+import dsgraph as dg
+from dsgraph.nn import functional as F
 
 LAYERS = [
     (lambda nn: nn.Linear(5, 7), (2, 3, 5)),

@@ -4,11 +4,12 @@ import copy
 import itertools
 import operator
 
-import dsgraph as dg
 import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, as_ours, assert_close, assert_equal, randn
+
+import dsgraph as dg
 
 
 def sample(name, shape):
@@ -24,6 +25,7 @@ def test_promotion_is_torchs(function):
 
 
 EXPRESSIONS = """
+i.to(m.uint8).clamp(-1, 256); i.to(m.int32).clamp(1, 2**32); i.to(m.uint8).any()
 x[1]; x[-1, 1:]; x[..., ::2]; x[None, :, None, 2]; x[5:]; x[:, -9:9]; x[()]; x[0, 0, 0]; x[[1, 0, -1]]
 x[:, i]; x[..., i[:, None], i]; x[i % 2, :, i]; x[0, :, i]; x[x > 0]; x[:, x[0] > 0]; x[[]]
 x.reshape(4, -1); x.view(-1); x.transpose(0, 2).reshape(6, 4); x.flatten(1); x[0, 0, 0].flatten()
@@ -134,6 +136,8 @@ def test_a_write_from_overlapping_memory_reads_the_old_values():
         ("x[:1].expand(2, 3).zero_()", ValueError, "share memory"),
         ("x & x", TypeError, "bitwise_and: float32"),
         ("x + 2**80", OverflowError, "too"),
+        ("dg.full((1,), 300, dtype=dg.uint8)", OverflowError, "uint8 cannot hold 300"),
+        ("x.to(dg.uint8).clamp(min=300)", OverflowError, "uint8 cannot hold 300"),
         ("x + 'text'", TypeError, "str"),
         ("dg.exp([1.0])", TypeError, "exp: expected a dsgraph tensor"),
         ("dg.where(x, x, x)", TypeError, "bool"),

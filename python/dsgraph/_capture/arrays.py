@@ -15,23 +15,8 @@ from dsgraph import _C
 _METADATA = frozenset(
     ["shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "__class__", "__array_priority__"]
 )
-_READERS = [
-    "getitem",
-    "setitem",
-    "iter",
-    "contains",
-    "bool",
-    "int",
-    "float",
-    "complex",
-    "index",
-    "repr",
-    "str",
-    "format",
-    "copy",
-    "deepcopy",
-    "reduce_ex",
-]
+_READERS = """getitem setitem iter contains bool int float complex index repr str format copy deepcopy
+    reduce_ex""".split()
 
 
 def _plain(value: Any) -> Any:

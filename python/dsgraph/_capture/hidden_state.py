@@ -18,12 +18,14 @@ from dsgraph._errors import Decline
 _RESEEDS = ("random", "it seeds, saves or restores a random generator")
 _DRAWS = ("random", "it draws from Python's or the system's random generator")
 _ESCAPES = ("escape", "a tensor's memory is handed out through DLPack")
+_DELEGATES = ("escape", "it hands work to another thread, which is not recorded")
 _READS_ARRAY = ("escape", "it calls NumPy, and has NumPy arrays among its arguments")
 
 _WATCHED = {
     **dict.fromkeys(["seed", "manual_seed", "set_state", "get_state", "setstate"], _RESEEDS),
     **dict.fromkeys(["random", "getrandbits", "urandom"], _DRAWS),
     **dict.fromkeys(["_to_dlpack", "_to_dlpack_versioned"], _ESCAPES),
+    **dict.fromkeys(["start_new_thread", "start_joinable_thread", "put"], _DELEGATES),
 }
 """Functions written in C, by name. A profile hook sees them called while a target is being recorded."""
 

@@ -42,6 +42,8 @@ class Output(NamedTuple):
 
     kind: TensorKind
     tensor: Any
+    shown: tuple[Any, Any, int]
+    """The shape, strides and offset of the first result in it. The rest may be uninitialised."""
 
 
 def _slots(cls: type) -> list[types.MemberDescriptorType]:
@@ -102,7 +104,7 @@ class Recipe:
                 space, _Space.CALL
             )
 
-        allocations = [(kind.allocator(tensor),) for kind, tensor in self.outputs]
+        allocations = [(kind.allocator(tensor),) for kind, tensor, _ in self.outputs]
         calls = [(function, *(encode(*reference) for reference in args)) for function, args in self._calls]
         return tuple(self._constants), (*allocations, *calls)
 
@@ -224,7 +226,11 @@ class Recipe:
                     len(self.outputs), recorded if is_whole else _C.as_strided(recorded, length, 1, -offset)
                 )
                 self.outputs.append(
-                    Output(kind, tensor if is_whole else kind.view(tensor, (length,), (1,), -offset))
+                    Output(
+                        kind,
+                        tensor if is_whole else kind.view(tensor, (length,), (1,), -offset),
+                        (shape, strides, offset),
+                    )
                 )
             base = _Reference(_Space.OUTPUT, self._output_of_memory[memory])
             if is_new and is_whole:

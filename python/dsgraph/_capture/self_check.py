@@ -12,13 +12,14 @@ from dsgraph._errors import Decline
 
 _TOLERANCES = {_C.float64: 1e-6, _C.float32: 1e-2, _C.float16: 0.1, _C.bfloat16: 0.25}
 _SHARE_THAT_MAY_DIFFER = 0.02
+_NOISE_FLOOR = 0.01
+"""Results smaller than this may be what is left of a cancellation, and so all rounding error."""
 _MOST_COMPARED = 1 << 16
 
 
 def _sample(tensor: _C.Tensor) -> np.ndarray:
-    """Evenly spaced elements of a dense tensor. An odd step visits every column of a power-of-two width."""
-    step = tensor.numel() // _MOST_COMPARED | 1
-    return _C.as_strided(tensor, tensor.numel() // step, step, 0).to(_C.float64).numpy()
+    """Evenly spaced elements. An odd step visits every column of a power-of-two width."""
+    return tensor.flatten()[:: tensor.numel() // _MOST_COMPARED | 1].to(_C.float64).numpy()
 
 
 def _agree(actual: _C.Tensor, expected: _C.Tensor) -> bool:
@@ -27,7 +28,9 @@ def _agree(actual: _C.Tensor, expected: _C.Tensor) -> bool:
     sizes = np.abs(wanted[np.isfinite(wanted)])
     with np.errstate(all="ignore"):
         typical = float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
-        close = np.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+        close = np.isclose(
+            got, wanted, rtol=tolerance, atol=tolerance * max(typical, _NOISE_FLOOR), equal_nan=True
+        )
     return bool(np.count_nonzero(~close) <= _SHARE_THAT_MAY_DIFFER * close.size)
 
 
@@ -41,8 +44,8 @@ def check_outputs(
         raise Decline(reason, f"its program failed on the recorded inputs: {error!r}") from None
     if outputs is None:
         raise Decline("host-read", "it reads a value on the host that rounds differently in its program")
-    for position, (output, (kind, tensor)) in enumerate(zip(outputs, expected, strict=True)):
-        if not _agree(kind.shared(output), kind.shared(tensor)):
+    for position, (output, (kind, tensor, shown)) in enumerate(zip(outputs, expected, strict=True)):
+        if not _agree(*(_C.as_strided(kind.shared(whole), *shown) for whole in (output, tensor))):
             raise Decline(
                 "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
             )

@@ -1,5 +1,6 @@
 """One recorded call: running the target under the recorders, and turning what they saw into a Replay."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from dsgraph._capture.recipe import Recipe
 from dsgraph._capture.regions import Regions
 from dsgraph._capture.self_check import check_outputs
 from dsgraph._capture.tensors import OwnTensors, TensorKind
-from dsgraph._errors import Decline
+from dsgraph._errors import Decline, Unsettled
 
 
 class _FirstDecline:
@@ -19,6 +20,11 @@ class _FirstDecline:
 
     def note(self, reason: str, cause: str) -> None:
         self.decline = self.decline or Decline(reason, cause)
+
+
+def _has_strays(kinds: list[TensorKind], recipe: Recipe) -> bool:
+    """Whether the call left a tensor behind in, say, an lru_cache. A replay would go on making it afresh."""
+    return any(kind.count_strays([o.tensor for o in recipe.outputs if o.kind is kind]) > 0 for kind in kinds)
 
 
 class Session:
@@ -36,11 +42,11 @@ class Session:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the target, once and for real."""
+        if self._torch:
+            function = self._torch.watching(function)
         if self._arrays:
             self._recording.refuse_imports()
             function = arrays.watching(function, self._call)
-        if self._torch:
-            function = self._torch.watching(function)
         before = hidden_state.fingerprint(self._state, self._call)
         result = self._recording.run(function, *args, **kwargs)
         if hidden_state.fingerprint(self._state, self._call) != before:
@@ -49,7 +55,10 @@ class Session:
 
     def build(self, result: Any, arenas: list[_C.Tensor], max_bytes: int) -> _C.Replay:
         """Raises Decline if the call cannot be replayed."""
-        kinds: list[TensorKind] = [OwnTensors(), *([self._torch.tensors] if self._torch else [])]
+        kinds: list[TensorKind] = [
+            OwnTensors(self._recording),
+            *([self._torch.tensors] if self._torch else []),
+        ]
         recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
         try:
             if self._first.decline is None:
@@ -67,6 +76,10 @@ class Session:
             if self._first.decline is not None:
                 raise self._first.decline
         assert program is not None
+        if _has_strays(kinds, recipe):
+            gc.collect()  # they may only be garbage in a cycle
+            if _has_strays(kinds, recipe):
+                raise Unsettled("state", "on every call it keeps a new tensor where guards cannot follow")
         if (needed := program.arena_bytes + program.constant_bytes) > max_bytes:
             raise Decline("limit", f"its program needs {needed} bytes, and max_bytes is {max_bytes}")
         foreign = tuple((step, step.has_effects) for step in self._torch.foreign_steps) if self._torch else ()

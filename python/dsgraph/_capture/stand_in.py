@@ -11,20 +11,7 @@ from dsgraph import _C
 from dsgraph._capture.wrapper import wrapper_of
 
 _RETURN_SELF = frozenset(
-    [
-        "apply",
-        "bfloat16",
-        "cpu",
-        "cuda",
-        "double",
-        "eval",
-        "float",
-        "half",
-        "requires_grad_",
-        "to",
-        "train",
-        "type",
-    ]
+    "apply bfloat16 cpu cuda double eval float half requires_grad_ to train type".split()
 )
 
 

@@ -41,11 +41,20 @@ class TensorKind(Protocol):
     def shared(self, tensor: Any) -> _C.Tensor:
         """One of our tensors over the same memory."""
 
+    def count_strays(self, outputs: list[Any]) -> int:
+        """How many tensors that the call made are still alive, apart from these outputs' memory."""
+
     def marker(self, written: Any) -> Callable[[Any], object] | None:
         """What has to be called on a caller's tensor after a replay has written to its memory."""
 
 
 class OwnTensors:
+    def __init__(self, recording: _C.Recording) -> None:
+        self._recording = recording
+
+    def count_strays(self, outputs: list[Any]) -> int:
+        return self._recording.survivors() - len(outputs)
+
     def owns(self, value: object) -> bool:
         return isinstance(value, _C.Tensor)
 

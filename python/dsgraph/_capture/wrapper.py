@@ -14,7 +14,7 @@ from dsgraph import _C
 from dsgraph._capture import torch_support
 from dsgraph._capture.hidden_state import check_visible
 from dsgraph._capture.session import Session
-from dsgraph._errors import CaptureError, Decline, EagerWarning
+from dsgraph._errors import CaptureError, Decline, EagerWarning, Unsettled
 
 DEFAULT_MAX_PROGRAMS = 64
 DEFAULT_MAX_BYTES = 4 << 30
@@ -57,6 +57,11 @@ class _Verdict:
     cause: str
     place: str
     pinned: list[object]
+
+    @classmethod
+    def of(cls, decline: Decline, call: _C.Snapshot) -> "_Verdict":
+        decline.__traceback__ = None
+        return cls(decline.reason, decline.cause, decline.place, call.pinned())
 
 
 @dataclass
@@ -132,7 +137,7 @@ class Wrapper(_C.Cache):
             try:
                 _check_recordable(state, call, len(programs.get(key, ())))
             except Decline as decline:
-                verdict = self._remember(decline, call)
+                verdict = _note(self._declined, key, _Verdict.of(decline, call))
             else:
                 return self._record(state, call, function, args, kwargs)
         if verdict is not None:
@@ -157,15 +162,14 @@ class Wrapper(_C.Cache):
             session = Session(state, call)
             result = session.run(function, args, kwargs)
             verdict = None
-            generation = self.generation if state.holds() else self.refresh()
-            if generation is not None and generation[0].key() != state.key():
-                verdict = self._count_unsettled(call, state)
-            else:
-                try:
-                    self._keep(state, call.key(), session.build(result, self.arenas, self.options.max_bytes))
-                    captured = True
-                except Decline as decline:
-                    verdict = self._remember(decline, call)
+            try:
+                self._check_settled(state)
+                self._keep(state, call.key(), session.build(result, self.arenas, self.options.max_bytes))
+                captured = True
+            except Unsettled as decline:
+                verdict = self._count_unsettled(call, _Verdict.of(decline, call))
+            except Decline as decline:
+                verdict = _note(self._declined, call.key(), _Verdict.of(decline, call))
         finally:
             self.captures += captured
             self.eager_calls += not captured
@@ -173,25 +177,23 @@ class Wrapper(_C.Cache):
             self._report(verdict)
         return result
 
-    def _remember(self, decline: Decline, call: _C.Snapshot) -> _Verdict:
-        decline.__traceback__ = None
-        return _note(
-            self._declined, call.key(), _Verdict(decline.reason, decline.cause, decline.place, call.pinned())
-        )
+    def _check_settled(self, before: _C.Snapshot) -> None:
+        generation = self.generation if before.holds() else self.refresh()
+        if generation is not None and generation[0].key() != before.key():
+            kinds = ", ".join(
+                sorted({x if isinstance(x, str) else type(x).__name__ for x in before.changed()})
+            )
+            raise Unsettled("state", f"it changes its own Python state on every call (in: {kinds})")
 
     def _unsettled_verdict(self, key: bytes) -> _Verdict | None:
         unsettled = self._unsettled.get(key)
         return unsettled.verdict if unsettled is not None and self.clock < unsettled.retry_at else None
 
-    def _count_unsettled(self, call: _C.Snapshot, before: _C.Snapshot) -> _Verdict | None:
+    def _count_unsettled(self, call: _C.Snapshot, verdict: _Verdict) -> _Verdict | None:
         unsettled = _note(self._unsettled, call.key(), self._unsettled.get(call.key(), _Unsettled()))
         unsettled.calls += 1
         if unsettled.calls > SETTLING_CALLS:
-            kinds = ", ".join(
-                sorted({x if isinstance(x, str) else type(x).__name__ for x in before.changed()})
-            )
-            decline = Decline("state", f"it changes its own Python state on every call (in: {kinds})")
-            unsettled.verdict = _Verdict(decline.reason, decline.cause, decline.place, call.pinned())
+            unsettled.verdict = verdict
             unsettled.retry_at = self.clock + (FIRST_RETRY << (unsettled.calls - SETTLING_CALLS - 1))
         return unsettled.verdict
 

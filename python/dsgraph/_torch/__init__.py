@@ -20,6 +20,7 @@ _SWITCHES = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     torch._C._get_flash_sdp_enabled,
     torch._C._get_math_sdp_enabled,
+    torch.backends.mha.get_fastpath_enabled,
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch._C._is_tracing,

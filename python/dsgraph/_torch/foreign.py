@@ -31,6 +31,8 @@ class ForeignStep:
         self.has_effects = op.is_random or not op.is_aten
         self.num_inputs = len(inputs)
         self.written_positions = [position for position, tensor in enumerate(inputs) if id(tensor) in written]
+        # Torch draws differently into a tensor with gaps.
+        self._written_strides = [inputs[position].stride() for position in self.written_positions]
         self._arguments = mapped((args, kwargs), torch.Tensor, lambda _: _Input())
         # For each leaf of the result: its position, and the tensor or the value that it has to be.
         self._expected = [
@@ -55,8 +57,9 @@ class ForeignStep:
         inputs, places = tensors[: self.num_inputs], iter(tensors[self.num_inputs :])
         if not self.op.is_aten:  # it may keep them, and the arena will be overwritten
             inputs = [tensor.clone() for tensor in inputs]
-        for position in self.written_positions:
-            inputs[position] = inputs[position].clone() if self.op.is_aten else inputs[position]
+        for position, strides in zip(self.written_positions, self._written_strides, strict=True):
+            old = inputs[position]
+            inputs[position] = old.new_empty_strided(old.shape, strides).copy_(old)
         supply = iter(inputs)
         args, kwargs = mapped(self._arguments, _Input, lambda _: next(supply))
         with torch._C._DisableAutocast():  # the recording already holds its casts

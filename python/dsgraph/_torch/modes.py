@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,41 +16,28 @@ if TYPE_CHECKING:
     from dsgraph._torch.recorder import TorchRecorder
 
 _EXPOSE_MEMORY = frozenset(
-    [
-        "numpy",
-        "__array__",
-        "__dlpack__",
-        "data_ptr",
-        "const_data_ptr",
-        "untyped_storage",
-        "storage",
-        "_typed_storage",
-        "storage_offset",
-        "__repr__",
-        "__reduce_ex__",
-        "__deepcopy__",
-        "apply_",
-        "map_",
-        "map2_",
-        "share_memory_",
-        "is_set_to",
-    ]
+    """numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage
+    _typed_storage storage_offset __repr__ __reduce_ex__ __deepcopy__ apply_ map_ map2_
+    share_memory_ is_set_to""".split()
 )
+_UNGUARDED = frozenset(["grad", "_version", "_base", "requires_grad"])
+_READ_VALUES = frozenset(["tolist", "__float__", "__int__", "__index__"])
+"""The last three are how `torch.LongTensor([t])` and its kin read, with the dispatch mode switched off."""
 _READ_LISTS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 """These copy the values of tensors in a list with no op that the dispatcher shows."""
 _READ_SIZES = frozenset(
-    [
-        "tensor_split",
-        "_pack_padded_sequence",
-        "_pad_packed_sequence",
-        "lstm",
-        "gru",
-        "rnn_tanh",
-        "rnn_relu",
-        "ctc_loss",
-    ]
+    """tensor_split _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu
+    ctc_loss""".split()
 )
 """These read their integer tensors on the host in the same way."""
+
+
+def _tensors_in_sequences(values: Iterable[Any]) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for value in values:
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+            found += [item for item in value if isinstance(item, torch.Tensor)] + _tensors_in_sequences(value)
+    return found
 
 
 class _DispatchMode(TorchDispatchMode):
@@ -86,25 +73,27 @@ class _FunctionMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _EXPOSE_MEMORY:
+        if name in _EXPOSE_MEMORY or (name == "__format__" and args[0].ndim):
             self._recorder.give_up("escape", f"Tensor.{name} shows a tensor's memory outside torch's ops")
-        elif name == "__set__" and func.__self__.__name__ == "data":
-            self._recorder.give_up("state", "it rebinds a tensor's data")
-        elif name == "tolist":
+        elif name in ("__get__", "__set__"):
+            self._note_attribute(args[0], getattr(func.__self__, "__name__", ""), assigns=name == "__set__")
+        elif name == "requires_grad_":
+            self._note_attribute(args[0], "requires_grad", assigns=True)
+        elif name in _READ_VALUES:
             self._note_host_reads([args[0]])
-        elif name in _READ_LISTS or name == "__getitem__" or name == "__setitem__":
-            given = (
-                (*args, *kwargs.values())
-                if name in _READ_LISTS
-                else args[1]
-                if isinstance(args[1], tuple)
-                else args[1:2]
-            )
-            self._note_host_reads(tensors_in([value for value in given if isinstance(value, tuple | list)]))
+        elif name in _READ_LISTS:
+            self._note_host_reads(_tensors_in_sequences((*args, *kwargs.values())))
+        elif name in ("__getitem__", "__setitem__"):
+            self._note_host_reads(_tensors_in_sequences(args[1] if isinstance(args[1], tuple) else [args[1]]))
         elif name in _READ_SIZES:
-            others = tensors_in((args[1:], kwargs))
-            self._note_host_reads([tensor for tensor in others if not tensor.is_floating_point()])
+            self._note_host_reads([x for x in tensors_in((args[1:], kwargs)) if not x.is_floating_point()])
         return func(*args, **kwargs)
+
+    def _note_attribute(self, tensor: torch.Tensor, name: str, *, assigns: bool) -> None:
+        if name == "data" and assigns:
+            self._recorder.give_up("state", "it rebinds a tensor's data")
+        elif (assigns or name in _UNGUARDED) and self._recorder.is_unguarded(tensor, name, assigns=assigns):
+            self._recorder.give_up("state", f"it uses the {name} attribute of an argument or a weight")
 
     def _note_host_reads(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -122,39 +111,59 @@ def _dispatching(mode: _DispatchMode) -> Iterator[None]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
-@contextlib.contextmanager
-def _keeping_fast_path(encoder: torch.nn.TransformerEncoder) -> Iterator[None]:
-    """Any function mode turns the encoder's fast path off, and that changes its padded positions."""
-    forward, thread = encoder.forward, threading.get_ident()
+class _HiddenFromFastPaths:
+    """While any thread records, makes `torch.overrides.has_torch_function` overlook our function mode.
 
-    def unobserved_forward(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction() if threading.get_ident() == thread else contextlib.nullcontext():
-            return forward(*args, **kwargs)
+    Torch's transformer layers leave their fast paths if it finds one, and the slow paths treat masks and
+    padding differently.
+    """
 
-    was_patched = "forward" in vars(encoder)
-    vars(encoder)["forward"] = unobserved_forward
-    try:
-        yield
-    finally:
-        vars(encoder)["forward"] = forward
-        if not was_patched:
-            del vars(encoder)["forward"]
+    def __init__(self) -> None:
+        self._original = torch.overrides.has_torch_function
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def _has_torch_function(self, values: Any) -> bool:
+        depth = torch._C._len_torch_function_stack()
+        if not depth or not isinstance(torch._C._get_function_stack_at(depth - 1), _FunctionMode):
+            return self._original(values)
+        mode = torch._C._pop_torch_function_stack()
+        try:
+            return self._original(values)
+        finally:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._users += change
+            vars(torch.overrides)["has_torch_function"] = (
+                self._has_torch_function if self._users else self._original
+            )
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1)
 
 
-def watching(
-    recorder: "TorchRecorder", function: Callable[..., Any], modules: list[torch.nn.Module]
-) -> Callable[..., Any]:
+_HIDDEN_FROM_FAST_PATHS = _HiddenFromFastPaths()
+
+
+def watching(recorder: "TorchRecorder", function: Callable[..., Any]) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for module in modules:
-                if type(module) is torch.nn.TransformerEncoder:
-                    stack.enter_context(_keeping_fast_path(module))
-            # A cast from autocast's cache would be a tensor of unknown origin.
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(_dispatching(_DispatchMode(recorder)))
-            stack.enter_context(_FunctionMode(recorder))
-            return function(*args, **kwargs)
+        # A cast from autocast's cache would be a tensor of unknown origin.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with (
+                _HIDDEN_FROM_FAST_PATHS,
+                torch.no_grad(),
+                _dispatching(_DispatchMode(recorder)),
+                _FunctionMode(recorder),
+            ):
+                return function(*args, **kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(cached)
 
     return watched_call

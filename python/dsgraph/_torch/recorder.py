@@ -19,25 +19,14 @@ from dsgraph._torch import lowering
 from dsgraph._torch.foreign import ForeignStep
 from dsgraph._torch.modes import watching
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
-from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, modules_in, shared
+from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, overlap, shared
 
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
 _UNIFORM = frozenset(
-    [
-        "zeros",
-        "zeros_like",
-        "new_zeros",
-        "zero",
-        "ones",
-        "ones_like",
-        "new_ones",
-        "full",
-        "full_like",
-        "new_full",
-        "scalar_tensor",
-    ]
+    """zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full
+    scalar_tensor""".split()
 )
 _SEES_STORAGE = frozenset(
     ["set", "as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"]
@@ -82,7 +71,8 @@ class TorchRecorder:
         self, recording: _C.Recording, regions: Regions, state: _C.Snapshot, call: _C.Snapshot
     ) -> None:
         self._recording = recording
-        self._modules = modules_in(state, call)
+        self._arguments = {id(tensor) for tensor, _, _ in call.tensors()}
+        self._default_dtype = torch.get_default_dtype()
         self._trusts_host_data = all(
             isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, _, _ in call.tensors()
         )
@@ -94,7 +84,12 @@ class TorchRecorder:
         self.foreign_steps: list[ForeignStep] = []
 
     def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return watching(self, function, self._modules)
+        return watching(self, function)
+
+    def is_unguarded(self, tensor: torch.Tensor, attribute: str, *, assigns: bool) -> bool:
+        """Whether this use of an attribute could go another way on a later call, or has to be redone."""
+        is_keyed = attribute == "requires_grad" and not assigns and id(tensor) in self._arguments
+        return not (is_keyed or (tensor.layout is torch.strided and self.tensors.is_fresh(tensor)))
 
     def give_up(self, reason: str, cause: str) -> None:
         self.gave_up = True
@@ -155,6 +150,8 @@ class TorchRecorder:
         inputs, written, results = tensors_in((args, kwargs)), op.written(args, kwargs), tensors_in(result)
         for tensor in results:
             check_supported(tensor)
+        for tensor in written:
+            self.tensors.check_writable(tensor)
         self._refuse_raw_storage(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return None
@@ -273,8 +270,18 @@ class TorchRecorder:
             self._refuse_after_effects()
         inputs = tensors_in((args, kwargs))
         written = [inputs[position] for position in step.written_positions]
-        if len({id(tensor) for tensor in written}) < len(written) and not op.is_in_place:
-            raise Decline("unsupported", f"{op.name} writes to a tensor that it is given twice")
+        # Each written tensor is replayed on a copy, which the op's later work would not see through an alias.
+        if (len(op.written(args, kwargs)) > 1 or not op.is_aten) and any(
+            overlap(inputs[i], other)
+            for i in step.written_positions
+            for j, other in enumerate(inputs)
+            if i != j
+        ):
+            raise Decline("unsupported", f"{op.name} writes to memory that it is given twice")
+        if torch.get_default_dtype() is not self._default_dtype:
+            raise Decline("unsupported", "it changes torch's default dtype")
+        if not op.is_aten:
+            self.tensors.excuse(inputs)
         changed = written + step.new_tensors(result)
         places = [self._place_for(tensor) for tensor in changed]
         self._append(step, [self.tensors.of(tensor) for tensor in inputs], places)

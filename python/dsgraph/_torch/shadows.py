@@ -38,6 +38,20 @@ def mark_written(tensor: torch.Tensor) -> None:
     torch._C._increment_version((tensor,))
 
 
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _allocate_in_mode(inference: bool, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
+    with torch.inference_mode(inference):
+        return allocate()
+
+
 def modules_in(*snapshots: _C.Snapshot) -> list[torch.nn.Module]:
     return [
         value
@@ -75,6 +89,8 @@ class Shadows:
         self._made: weakref.WeakKeyDictionary[Any, _C.Tensor | Callable[[], None]] = (
             weakref.WeakKeyDictionary()
         )
+        self._borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._excused: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stand_ins: dict[tuple[int, torch.dtype], _C.Tensor] = {}
         self._versions = {
             id(member.tensor): member.tensor._version
@@ -88,8 +104,17 @@ class Shadows:
         return tensor.untyped_storage() in self._made
 
     def _region_of(self, tensor: torch.Tensor) -> int | None:
-        start = tensor.data_ptr()
-        return self._regions.holding(start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
+        return self._regions.holding(*_extent(tensor))
+
+    def check_writable(self, tensor: torch.Tensor) -> None:
+        if tensor.untyped_storage() in self._borrowed:
+            raise Decline("escape", "it writes to memory that belongs to NumPy")
+        if _C.may_repeat(tensor.shape, tensor.stride()):
+            raise Decline("unsupported", "it writes to a tensor whose elements share memory")
+
+    def excuse(self, tensors: list[torch.Tensor]) -> None:
+        """These may outlive the call, since a replay hands copies to the same custom op."""
+        self._excused.update(tensor.untyped_storage() for tensor in tensors)
 
     def of(self, tensor: torch.Tensor) -> _C.Tensor:
         check_supported(tensor)
@@ -167,6 +192,7 @@ class Shadows:
         else:  # NumPy still owns it, so each use reads it afresh and a write declines
             flat = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
             self._made[storage] = _C.from_dlpack(torch._C._to_dlpack(flat))
+            self._borrowed.add(storage)
 
     # TensorKind
 
@@ -183,7 +209,17 @@ class Shadows:
         return self.of(tensor)
 
     def allocator(self, like: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype)
+        allocate = functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype)
+        if like.is_inference() == torch.is_inference_mode_enabled():
+            return allocate
+        return functools.partial(_allocate_in_mode, like.is_inference(), allocate)
+
+    def count_strays(self, outputs: list[Any]) -> int:
+        accounted = {id(tensor.untyped_storage()) for tensor in outputs}
+        return sum(
+            storage.nbytes() > 0 and id(storage) not in accounted and storage not in self._excused
+            for storage in self._made
+        )
 
     @staticmethod
     def view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

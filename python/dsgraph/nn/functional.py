@@ -264,6 +264,8 @@ def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, value: f
         raise ValueError(
             f"pad: {mode} padding of ({before}, {after}) does not fit a dimension of size {size}"
         )
+    if mode == "circular" and min(before, after) < 0:
+        raise ValueError(f"pad: circular padding cannot be negative, got ({before}, {after})")
     if mode != "constant":
         at = _C.arange(-before, size + after)
         sources = {

@@ -24,48 +24,10 @@ def _binary(name: str, a: Any, b: Any, **options: Any) -> Tensor | None:
     return result
 
 
-for _name in [
-    "neg",
-    "abs",
-    "round",
-    "floor",
-    "ceil",
-    "reciprocal",
-    "exp",
-    "log",
-    "sqrt",
-    "rsqrt",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "erf",
-    "relu",
-    "logical_not",
-    "logical_and",
-    "logical_or",
-    "logical_xor",
-    "bitwise_not",
-    "maximum",
-    "minimum",
-]:
+for _name in """neg abs round floor ceil reciprocal exp log sqrt rsqrt sin cos tanh sigmoid erf relu
+    logical_not logical_and logical_or logical_xor bitwise_not maximum minimum""".split():
     rule(_name)(getattr(_C, _name))
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "remainder",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-]:
+for _name in "add sub mul div remainder eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split():
     rule(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_binary, _name))
 rule("div.Tensor_mode div.Scalar_mode")(functools.partial(_binary, "div"))
 rule("floor_divide floor_divide.Tensor floor_divide.Scalar")(functools.partial(_binary, "floor_divide"))
