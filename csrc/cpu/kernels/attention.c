@@ -102,7 +102,7 @@ static void attend(const void *context, int64_t task, int thread) {
     for (int64_t key = 0; key < seen_keys; key += KEY_BLOCK) {
         const int64_t keys = dg_min(KEY_BLOCK, seen_keys - key);
         multiply(&(product){keys, PANEL, depth, head_of(call, 1, batch, head) + key * k_strides[2],
-                            k_strides[2], k_strides[3], queries, PANEL, 0, scores, PANEL, false});
+                            k_strides[2], k_strides[3], queries, PANEL, 0, scores, PANEL, false, false});
         if (job->num_inputs == 4) {
             pack_panel(head_of(call, 3, batch, head) + query * mask_strides[2] + key * mask_strides[3],
                        mask_strides[3], mask_strides[2], keys, count, mask);
@@ -113,7 +113,7 @@ static void attend(const void *context, int64_t task, int thread) {
             hide_later_keys(scores, key, keys, query);
         weigh_block(&running, scores, keys, results, key > 0 ? shape[3] : 0);
         multiply(&(product){shape[3], PANEL, keys, head_of(call, 2, batch, head) + key * v_strides[2],
-                            v_strides[3], v_strides[2], scores, PANEL, 0, results, PANEL, true});
+                            v_strides[3], v_strides[2], scores, PANEL, 0, results, PANEL, true, false});
     }
 
     for (int lane = 0; lane < PANEL; lane += LANES) {

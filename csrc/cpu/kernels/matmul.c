@@ -6,8 +6,8 @@ enum {
     DOT_ROWS = 4,    /* up to here, a weight stored [N, K] is used in dot products */
     DOT_COLUMNS = 4, /* its rows that are read side by side */
     DOT_TASK_COLUMNS = 256,
-    STREAM_ROWS = 16, /* up to here, a weight stored [K, N] is streamed */
-    STREAM_DEPTH = 8, /* its rows that are read side by side */
+    STREAM_ROWS = 16,  /* up to here, a weight stored [K, N] is streamed */
+    STREAM_DEPTH = 16, /* its rows that are read side by side */
     STREAM_COLUMNS = 2048,
 };
 
@@ -116,6 +116,7 @@ static void compute_streaming(const matmul_shape *s, const real *a, const real *
             .c = c,
             .c_row_stride = s->n,
             .accumulate = k > 0,
+            .streams_b = true,
         });
     for (int64_t i = 0; i < s->m; i++) {
         for (int64_t j = whole; j < columns; j++) {

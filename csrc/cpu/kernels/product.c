@@ -15,7 +15,7 @@ DG_INLINE void add_outer_product(int rows, int vectors, vec sums[STRIP][2], cons
     }
 }
 
-/* `rows` and `vectors` are constants. Prefetches from `ahead` on, `pace` bytes for each two steps. */
+/* `rows` and `vectors` are constants. Prefetches from `ahead` on, `pace` bytes for each step. */
 DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real *strip, const real *b,
                              real *c, const char *ahead, int64_t pace) {
     const int64_t a_step = p->a_depth_stride;
@@ -31,7 +31,8 @@ DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real
     int64_t at = 0;
     for (int64_t pairs = p->depth / 2; pairs > 0; pairs--) {
         __builtin_prefetch(ahead, 0, 2);
-        ahead += pace;
+        __builtin_prefetch(ahead + pace, 0, 2);
+        ahead += 2 * pace;
         add_outer_product(rows, vectors, sums, a, at, b);
         at += a_step;
         __asm__("" : "+r"(at)); /* one index for all the rows: there are no registers for twelve pointers */
@@ -52,15 +53,18 @@ DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real
     }
 }
 
-/* While one strip of A meets every panel, the next strip is fetched: weights come from main memory. */
+/* Weights come from main memory. So while one strip of A meets every panel, the next strip is fetched; or, if
+ * B is the weight, the rows that follow each panel. */
 DG_INLINE void multiply_strip(int rows, const product *p, const real *strip, real *c, int64_t pace) {
-    const char *ahead = (const char *)(strip + rows * p->a_row_stride);
     const real *b = p->b;
+    const char *ahead =
+        (const char *)(p->streams_b ? b + p->depth * p->b_depth_stride : strip + rows * p->a_row_stride);
+    const int64_t leap = p->streams_b ? p->b_panel_stride * REAL_BYTES : p->depth * pace;
     int64_t column = 0;
     for (; column + PANEL <= p->columns; column += PANEL) {
         multiply_tile(rows, 2, p, strip, b, c + column, ahead, pace);
         b += p->b_panel_stride;
-        ahead += p->depth / 2 * pace;
+        ahead += leap;
     }
     if (column < p->columns)
         multiply_tile(rows, 1, p, strip, b, c + column, ahead, pace);
@@ -80,7 +84,9 @@ DEFINE_STRIP(6)
 void multiply(const product *p) {
     static void (*const strips[STRIP])(const product *, const real *, real *, int64_t) = {
         multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
-    const int64_t pace = dg_ceil_div((int64_t)2 * STRIP * REAL_BYTES, dg_ceil_div(p->columns, PANEL));
+    const int64_t pace = p->streams_b
+                             ? p->b_depth_stride * REAL_BYTES
+                             : dg_ceil_div((int64_t)STRIP * REAL_BYTES, dg_ceil_div(p->columns, PANEL));
     for (int64_t row = 0; row < p->rows;) {
         /* Fewer than four rows cannot hide the latency of an FMA, so the last two strips share evenly. */
         const int64_t left = p->rows - row;

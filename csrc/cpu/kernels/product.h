@@ -21,6 +21,7 @@ typedef struct {
     real *c;
     int64_t c_row_stride;
     bool accumulate;
+    bool streams_b; /* B lies in main memory, and the next call takes the rows after these */
 } product;
 
 #define multiply DG_KERNEL(multiply)
