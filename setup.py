@@ -16,6 +16,7 @@ KERNELS = ROOT / "cpu" / "kernels"
 FLAGS = [
     "-std=c11", "-D_DEFAULT_SOURCE", "-O3", "-Wall", "-Wextra", "-fopenmp", "-fvisibility=hidden", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
+    "-Wno-pass-failed",  # clang would warn of each loop that calls libm and so stays scalar
 ]  # fmt: skip
 
 # Keep in step with csrc/cpu/isa.c.

@@ -300,7 +300,7 @@ static int visit_with_walk(PyObject *object, void *walk) {
 }
 
 /* The part of an object that a class written in C holds. */
-static int walk_native_part(dg_walk *walk, PyObject *object) {
+static int walk_native_part(dg_walk *walk, PyObject *object, int64_t position) {
     if (PyDict_Check(object))
         return walk_dict(walk, object);
     if (PyList_Check(object))
@@ -320,7 +320,7 @@ static int walk_native_part(dg_walk *walk, PyObject *object) {
         base = base->tp_base;
     if (base == known.namespace || (base == &PyBaseObject_Type && base != Py_TYPE(object)))
         return 0;
-    return DG_APPEND(walk->opaque, walk->objects.count - 1) ? add_identity(walk, object) : no_memory();
+    return DG_APPEND(walk->opaque, position) ? add_identity(walk, object) : no_memory();
 }
 
 static int walk_instance(dg_walk *walk, PyObject *object) {
@@ -328,8 +328,9 @@ static int walk_instance(dg_walk *walk, PyObject *object) {
     const bool builtin = !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE);
     if (!builtin && is_boundary(type))
         return add_identity(walk, object);
-    TRY(walk_native_part(walk, object));
+    const int64_t position = walk->objects.count - 1;
     TRY(builtin ? dg_add_token(walk, (uintptr_t)type) : dg_walk_object(walk, (PyObject *)type));
+    TRY(walk_native_part(walk, object, position));
     if (builtin && type != known.namespace)
         return 0;
     TRY(walk_instance_dict(walk, object));

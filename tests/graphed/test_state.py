@@ -52,7 +52,7 @@ def follows(change):
     change(block)
     for _ in range(2):
         after = graphed(x)
-        assert_close(after, block(x), rtol=2e-3 if block.conv.weight.dtype is torch.half else 1e-4, atol=4e-3)
+        assert_close(after, block(x), rtol=1e-4, atol=1e-4)
     assert after.dtype != before.dtype or not torch.allclose(after, before, rtol=0, atol=0.05)
     return counts(graphed)
 
@@ -96,6 +96,16 @@ def test_new_contents_are_seen_with_no_new_capture(change):
 )
 def test_a_changed_target_is_noticed_on_the_next_call(change):
     assert follows(change) == (2, 2, 0)
+
+
+def test_a_module_that_is_converted_to_half_and_back():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
+    graphed = dg.Graphed(model, strict=True)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float32):
+        x = torch.randn(3, 8, dtype=dtype)
+        graphed.to(dtype)(x)
+        assert_close(graphed(x), model(x), rtol=0, atol=8 * torch.finfo(dtype).eps)
+    assert counts(graphed) == (4, 4, 0)
 
 
 def test_a_global_that_a_helper_method_names_is_guarded(monkeypatch):
