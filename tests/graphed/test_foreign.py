@@ -86,3 +86,18 @@ def test_a_foreign_steps_error_is_eagers_and_the_wrapper_goes_on():
         graphed(-torch.eye(2))
     assert_close(graphed(torch.eye(2)), 2 * torch.eye(2))
     assert counts(graphed) == (1, 1, 1)
+
+
+@torch.library.custom_op("dsgraph_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(torch.empty_like)  # untrue, whenever some element is not positive
+
+
+def test_a_foreign_result_of_another_shape_is_an_error_and_not_a_wrong_value():
+    graphed = dg.Graphed(lambda x: torch.ops.dsgraph_tests.positives(x).sum(), strict=True)
+    assert [graphed(torch.tensor([1.0, value])).item() for value in (2.0, 3.0)] == [3, 4]
+    with pytest.raises(RuntimeError, match="another shape"):
+        graphed(torch.tensor([1.0, -1.0]))

@@ -132,14 +132,16 @@ class Wrapper(_C.Cache):
         state, programs = generation
         call = _C.snapshot_call(state, method, *args, **kwargs)
         key = call.key()
-        verdict = self._declined.get(key) or self._unsettled_verdict(key)
+        verdict = self._declined.get(key)
         if verdict is None and why != Miss.FAILED:
             try:
                 _check_recordable(state, call, len(programs.get(key, ())))
             except Decline as decline:
                 verdict = _note(self._declined, key, _Verdict.of(decline, call))
             else:
-                return self._record(state, call, function, args, kwargs)
+                verdict = self._unsettled_verdict(key)
+                if verdict is None:
+                    return self._record(state, call, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
         self.eager_calls += 1

@@ -15,11 +15,11 @@ import torch
 from dsgraph import _C
 from dsgraph._capture.regions import Regions
 from dsgraph._errors import Decline
-from dsgraph._torch import lowering
+from dsgraph._torch import lowering, refusals
 from dsgraph._torch.foreign import ForeignStep
 from dsgraph._torch.modes import watching
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
-from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, overlap, shared
+from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, shared
 
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -28,15 +28,7 @@ _UNIFORM = frozenset(
     """zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full
     scalar_tensor""".split()
 )
-_SEES_STORAGE = frozenset(
-    ["set", "as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"]
-)
 _MOST_FOLDED_ELEMENTS = 1 << 22
-
-
-def _identity(generator: Any) -> int:
-    """The dispatcher hands over a new Python object for the same generator."""
-    return int(generator._cdata)
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
@@ -47,37 +39,16 @@ def _dense_strides(tensor: torch.Tensor) -> list[int]:
     return strides
 
 
-def _has_data_dependent_shape(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if op.name in ("index.Tensor", "_unsafe_index.Tensor"):
-        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    if op.is_aten:
-        return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-    if not any("Tensor" in str(result.type) for result in op.overload._schema.returns):
-        return False
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.overload.name(), "Meta"):
-        return True
-    meta_args, meta_kwargs = mapped(
-        (args, kwargs), torch.Tensor, lambda x: torch.empty_like(x, device="meta")
-    )
-    try:
-        op.overload(*meta_args, **meta_kwargs)
-    except Exception:
-        return True
-    return False
-
-
 class TorchRecorder:
     def __init__(
         self, recording: _C.Recording, regions: Regions, state: _C.Snapshot, call: _C.Snapshot
     ) -> None:
         self._recording = recording
         self._arguments = {id(tensor) for tensor, _, _ in call.tensors()}
-        self._default_dtype = torch.get_default_dtype()
         self._trusts_host_data = all(
             isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, _, _ in call.tensors()
         )
-        generators = [torch.default_generator, *state.opaque(), *call.opaque()]
-        self._generators = {_identity(g) for g in generators if isinstance(g, torch.Generator)}
+        self._foreign_checks = refusals.ForeignChecks(state, call)
         self._has_effects = False
         self.gave_up = False
         self.tensors = Shadows(recording, regions)
@@ -152,7 +123,7 @@ class TorchRecorder:
             check_supported(tensor)
         for tensor in written:
             self.tensors.check_writable(tensor)
-        self._refuse_raw_storage(op, args, kwargs)
+        refusals.check_storage_use(op, args, kwargs, self.tensors)
         if torch.Tag.inplace_view in op.tags:
             return None
         storages = {tensor.untyped_storage()._cdata for tensor in inputs if tensor.layout is torch.strided}
@@ -164,25 +135,10 @@ class TorchRecorder:
             raise Decline(
                 "unsupported", f"the results of {op.name} share memory with its arguments or each other"
             )
-        for tensor, before in watched:
-            if not any(tensor is other for other in written) and not torch.allclose(
-                tensor, before, 0, 0, equal_nan=True
-            ):
-                raise Decline(
-                    "unsupported", f"{op.name} writes to an argument that its schema does not mark as written"
-                )
+        refusals.check_declared_writes(op, watched, written)
         if not self._lower(op, args, kwargs, result) and not self._fold(op, inputs, written + new):
             self._add_foreign(op, args, kwargs, result)
         return None
-
-    def _refuse_raw_storage(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Where the caller's tensors lie in their storages is not part of the key."""
-        has_offset = (
-            op.base_name == "as_strided"
-            and (args[3] if len(args) > 3 else kwargs.get("storage_offset")) is not None
-        )
-        if op.base_name in _SEES_STORAGE or (has_offset and not self.tensors.is_fresh(args[0])):
-            raise Decline("escape", f"{op.name} depends on how a tensor lies in its storage")
 
     def _deliver(self, tensor: torch.Tensor, value: _C.Tensor, *, in_place: bool) -> None:
         if in_place:
@@ -255,31 +211,13 @@ class TorchRecorder:
         self._has_effects |= step.has_effects
 
     def _add_foreign(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if _has_data_dependent_shape(op, args, kwargs):
-            raise Decline("data-dependent", f"the shape of the result of {op.name} depends on data")
-        for leaf in leaves((args, kwargs)):
-            if isinstance(leaf, torch.Generator) and _identity(leaf) not in self._generators:
-                raise Decline(
-                    "random", "it uses a generator that is neither an argument nor reachable from the target"
-                )
-            if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage):
-                raise Decline("unsupported", f"{op.name} takes a {type(leaf).__name__}")
         step = ForeignStep(op, args, kwargs, result)
+        self._foreign_checks.check(op, args, kwargs, step.written_positions)
         if any(leaf is not None and not isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             self._has_effects |= step.has_effects
             self._refuse_after_effects()
         inputs = tensors_in((args, kwargs))
         written = [inputs[position] for position in step.written_positions]
-        # Each written tensor is replayed on a copy, which the op's later work would not see through an alias.
-        if (len(op.written(args, kwargs)) > 1 or not op.is_aten) and any(
-            overlap(inputs[i], other)
-            for i in step.written_positions
-            for j, other in enumerate(inputs)
-            if i != j
-        ):
-            raise Decline("unsupported", f"{op.name} writes to memory that it is given twice")
-        if torch.get_default_dtype() is not self._default_dtype:
-            raise Decline("unsupported", "it changes torch's default dtype")
         if not op.is_aten:
             self.tensors.excuse(inputs)
         changed = written + step.new_tensors(result)
