@@ -2,7 +2,7 @@
  * (the build passes -fwrapv), as torch's does.
  *
  * The float32 exp, tanh and erf are free of branches and calls, so that loops over them vectorise. Their
- * polynomials are minimax fits with errors below 5e-9, which leaves rounding as the main error. */
+ * polynomials are minimax fits with errors below 2e-8, which leaves rounding as the main error. */
 #ifndef DG_OPS_SCALAR_H
 #define DG_OPS_SCALAR_H
 
@@ -12,7 +12,7 @@
 
 #define DG_INLINE static inline __attribute__((always_inline))
 
-#ifdef __FP_FAST_FMAF
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define DG_MULADD(a, b, c) __builtin_fmaf(a, b, c)
 #else
 #define DG_MULADD(a, b, c) ((a) * (b) + (c))
@@ -74,6 +74,20 @@ DG_INLINE float dg_erf_f32(float x) {
     const float fraction = dg_exp_reduced(dg_polynomial(size, 8, far_terms), &n);
     const float far = DG_MULADD(-fraction, dg_bits_float((n + 127) << 23), 1);
     return copysignf(size < 1 ? size * dg_polynomial(size * size, 7, near_terms) : far, x);
+}
+
+/* The standard normal distribution function. One polynomial covers it, at about half the cost of erf: that is
+ * for log(1 - cdf(x)), fitted on [0, 6] and falling steadily beyond. */
+DG_INLINE float dg_normal_cdf_f32(float x) {
+    static const float terms[] = {-0.69314715F,     -0.797886711F,   -0.318286124F,
+                                  -0.0364324255F,   0.00497149029F,  -0.000161685196F,
+                                  -9.74502773e-05F, 1.97675457e-05F, -1.26022584e-06F};
+    const float tail = dg_decay_f32(dg_polynomial(fabsf(x), 9, terms));
+    return x < 0 ? tail : 1 - tail;
+}
+
+DG_INLINE double dg_normal_cdf_f64(double x) {
+    return erfc(x * -0.7071067811865476) / 2;
 }
 
 /* Floor division and the remainder are Python's // and %: the remainder takes the divisor's sign. */
@@ -144,6 +158,7 @@ DG_INLINE int64_t dg_whole_i64(int64_t a) {
 #define dg_abs(a)   DG_BY_TYPE(a, fabsf, fabs, dg_abs_i64)(a)
 #define dg_round(a) DG_BY_TYPE(a, nearbyintf, nearbyint, dg_whole_i64)(a)
 #define dg_floor(a) DG_BY_TYPE(a, floorf, floor, dg_whole_i64)(a)
+#define dg_normal_cdf(a)      DG_BY_FLOAT(a, dg_normal_cdf_f32, dg_normal_cdf_f64)(a)
 #define dg_pow(a, b)          DG_BY_TYPE(a, powf, pow, dg_pow_i64)(a, b)
 #define dg_remainder(a, b)    DG_BY_TYPE(a, dg_remainder_f32, dg_remainder_f64, dg_remainder_i64)(a, b)
 #define dg_floor_divide(a, b) DG_BY_TYPE(a, dg_floor_divide_f32, dg_floor_divide_f64, dg_floor_divide_i64)(a, b)

@@ -26,7 +26,7 @@
     X(ERF,          "erf",          1, FLOAT,  DG_TO_FLOAT,     dg_erf(a)) \
     X(RELU,         "relu",         1, NUMBER, 0,               a < 0 ? 0 : a) \
     X(SILU,         "silu",         1, FLOAT,  DG_PRIVATE,      a / (1 + dg_exp(-a))) \
-    X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,      a / 2 * (1 + dg_erf(a * (T)0.7071067811865476))) \
+    X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,      a * dg_normal_cdf(a)) \
     X(GELU_TANH,    "gelu_tanh",    1, FLOAT,  DG_PRIVATE, \
       a / (1 + dg_exp(a * ((T)-1.5957691216057308 - (T)0.07135481627260025 * a * a)))) \
     X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,      dg_relu6(a + 3) / 6) \

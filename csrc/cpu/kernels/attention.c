@@ -44,19 +44,16 @@ static void weigh_block(running_softmax *r, real *scores, int64_t keys, real *re
         fade[j] = dg_decay(r->highest[j] - shift[j]);
         r->highest[j] = highest;
     }
-    /* Three simple passes run faster than one long chain of dependent steps. */
+    real totals[PANEL] = {0};
     for (real *row = scores; row < scores + keys * PANEL; row += PANEL) {
-        store(row, load(row) - load(shift));
-        store(row + LANES, load(row + LANES) - load(shift + LANES));
+        DG_SIMD
+        for (int j = 0; j < PANEL; j++) {
+            row[j] = dg_decay(row[j] - shift[j]);
+            totals[j] += row[j];
+        }
     }
-    DG_SIMD
-    for (int64_t i = 0; i < keys * PANEL; i++)
-        scores[i] = dg_decay(scores[i]);
     for (int lane = 0; lane < PANEL; lane += LANES) {
-        vec total = splat(0);
-        for (int64_t i = 0; i < keys; i++)
-            total += load(scores + i * PANEL + lane);
-        store(r->total + lane, load(r->total + lane) * load(fade + lane) + total);
+        store(r->total + lane, load(r->total + lane) * load(fade + lane) + load(totals + lane));
         for (real *row = results + lane; row < results + result_rows * PANEL; row += PANEL)
             store(row, load(row) * load(fade + lane));
     }

@@ -15,42 +15,53 @@ DG_INLINE void add_outer_product(int rows, int vectors, vec sums[STRIP][2], cons
     }
 }
 
+DG_INLINE void store_sums(int rows, int vectors, vec sums[STRIP][2], real *c, int64_t stride,
+                          bool accumulate) {
+    DG_UNROLL
+    for (int i = 0; i < rows; i++, c += stride) {
+        DG_UNROLL
+        for (int64_t j = 0; j < vectors; j++)
+            store(c + j * LANES, accumulate ? load(c + j * LANES) + sums[i][j] : sums[i][j]);
+    }
+}
+
+/* Steps that are summed in registers before they are added to C. Rounding errors grow with this length. */
+enum { STRETCH = 192 };
+
 /* `rows` and `vectors` are constants. Prefetches from `ahead` on, `pace` bytes for each step. */
 DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real *strip, const real *b,
                              real *c, const char *ahead, int64_t pace) {
     const int64_t a_step = p->a_depth_stride;
     const int64_t b_step = p->b_depth_stride;
-    const int64_t c_stride = p->c_row_stride;
     const real *a[STRIP];
-    vec sums[STRIP][2];
     DG_UNROLL
-    for (int i = 0; i < rows; i++) {
+    for (int i = 0; i < rows; i++)
         a[i] = strip + i * p->a_row_stride;
-        sums[i][0] = sums[i][1] = splat(0);
-    }
     int64_t at = 0;
-    for (int64_t pairs = p->depth / 2; pairs > 0; pairs--) {
-        __builtin_prefetch(ahead, 0, 2);
-        __builtin_prefetch(ahead + pace, 0, 2);
-        ahead += 2 * pace;
-        add_outer_product(rows, vectors, sums, a, at, b);
-        at += a_step;
-        __asm__("" : "+r"(at)); /* one index for all the rows: there are no registers for twelve pointers */
-        add_outer_product(rows, vectors, sums, a, at, b + b_step);
-        at += a_step;
-        b += 2 * b_step;
-    }
-    if (p->depth % 2)
-        add_outer_product(rows, vectors, sums, a, at, b);
-    const bool accumulate = p->accumulate;
-    DG_UNROLL
-    for (int i = 0; i < rows; i++) {
+    int64_t done = 0;
+    do {
+        const int64_t steps = dg_min(STRETCH, p->depth - done);
+        vec sums[STRIP][2];
         DG_UNROLL
-        for (int j = 0; j < vectors; j++) {
-            real *to = c + i * c_stride + (int64_t)j * LANES;
-            store(to, accumulate ? load(to) + sums[i][j] : sums[i][j]);
+        for (int i = 0; i < rows; i++)
+            sums[i][0] = sums[i][1] = splat(0);
+        for (int64_t pairs = steps / 2; pairs > 0; pairs--) {
+            __builtin_prefetch(ahead, 0, 2);
+            __builtin_prefetch(ahead + pace, 0, 2);
+            ahead += 2 * pace;
+            add_outer_product(rows, vectors, sums, a, at, b);
+            at += a_step;
+            __asm__(""
+                    : "+r"(at)); /* one index for all the rows: there are no registers for twelve pointers */
+            add_outer_product(rows, vectors, sums, a, at, b + b_step);
+            at += a_step;
+            b += 2 * b_step;
         }
-    }
+        if (steps % 2)
+            add_outer_product(rows, vectors, sums, a, at, b);
+        store_sums(rows, vectors, sums, c, p->c_row_stride, p->accumulate || done > 0);
+        done += STRETCH;
+    } while (done < p->depth);
 }
 
 /* Weights come from main memory. So while one strip of A meets every panel, the next strip is fetched; or, if
