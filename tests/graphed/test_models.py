@@ -1,5 +1,7 @@
 """Real models, wrapped as they are."""
 
+import copy
+
 import pytest
 import torch
 import workloads
@@ -53,13 +55,15 @@ def test_minilm_on_padded_sentences():
         ["Bread needs time more than it needs kneading.", "Yes.", "A cat slept on the warm printer."],
         ["Trains run late when leaves fall on the line.", "She tuned the piano twice.", "It held."],
     ]
-    graphed = dg.Graphed(model, strict=True)
+    graphed, exact_model = dg.Graphed(model, strict=True), copy.deepcopy(model).double()
     for sentences in batches:
         tokens = tokenizer(sentences, padding="max_length", max_length=16, return_tensors="pt")
         assert not tokens["attention_mask"].all()
         with torch.no_grad():
-            expected = model(**tokens)
-        assert_close(graphed(**tokens).to_tuple(), expected.to_tuple(), rtol=1e-4, atol=1e-5)
+            actual, eager, exact = (call(**tokens).to_tuple() for call in (graphed, model, exact_model))
+        assert workloads.relative_error(actual, eager) < 1e-5
+        # Single elements of eager's own result are 2e-5 from the truth, so that is the yardstick.
+        assert workloads.relative_error(actual, exact) < 3 * workloads.relative_error(eager, exact)
     assert (dg.stats(graphed).replays, dg.stats(graphed).foreign_ops) == (2, 0)
 
 

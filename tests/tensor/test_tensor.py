@@ -25,7 +25,7 @@ def test_promotion_is_torchs(function):
 
 
 EXPRESSIONS = """
-i.to(m.uint8).clamp(-1, 256); i.to(m.int32).clamp(1, 2**32); i.to(m.uint8).any()
+ i.to(m.uint8).any()
 x[1]; x[-1, 1:]; x[..., ::2]; x[None, :, None, 2]; x[5:]; x[:, -9:9]; x[()]; x[0, 0, 0]; x[[1, 0, -1]]
 x[:, i]; x[..., i[:, None], i]; x[i % 2, :, i]; x[0, :, i]; x[x > 0]; x[:, x[0] > 0]; x[[]]
 x.reshape(4, -1); x.view(-1); x.transpose(0, 2).reshape(6, 4); x.flatten(1); x[0, 0, 0].flatten()
@@ -153,6 +153,11 @@ def test_a_write_from_overlapping_memory_reads_the_old_values():
 def test_bad_input(statement, error, message):
     with pytest.raises(error, match=message):
         exec(statement, {"dg": dg, "np": np, "x": dg.ones(2, 3)})
+
+
+def test_a_bound_beyond_the_dtype_does_not_wrap_into_it():
+    assert dg.tensor([0, 200], dtype=dg.uint8).clamp(-1, 256).tolist() == [0, 200]
+    assert dg.tensor([0, 200], dtype=dg.int32).clamp(1, 2**32).tolist() == [1, 200]
 
 
 def test_the_lowest_integer_divided_by_minus_one_wraps():
