@@ -62,7 +62,7 @@ void dg_chain_run_tile(dg_chain_call *call, int64_t row, int64_t rows, int64_t c
     const int64_t block_columns = dg_min(columns, plan->block_columns);
     const int64_t block_rows = rows == 1 ? 1 : plan->block_elements / block_columns;
     dg_block slots[DG_MAX_OPERANDS + DG_MAX_INSTRUCTIONS];
-    char *starts[DG_MAX_OPERANDS];
+    char *starts[DG_MAX_OPERANDS] = {0};
     for (const int64_t end = row + rows; row < end;) {
         const int64_t height = dg_min(dg_min(block_rows, end - row), locate_row(call, row, starts));
         for (int64_t done = 0; done < columns; done += block_columns) {
