@@ -34,7 +34,6 @@ static PyObject *program_str(PyObject *self) {
 #define PROGRAM_COUNT(name, field) \
     { name, T_LONGLONG, offsetof(ProgramObject, program.field), READONLY, NULL }
 static PyMemberDef program_members[] = {
-    PROGRAM_COUNT("num_steps", steps.count),
     PROGRAM_COUNT("num_foreign", num_foreign),
     PROGRAM_COUNT("arena_bytes", arena_bytes),
     PROGRAM_COUNT("constant_bytes", constant_bytes),

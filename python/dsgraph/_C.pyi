@@ -401,7 +401,6 @@ def give_up(reason: str, message: str, /) -> None: ...
 
 @final
 class Program:
-    num_steps: int
     num_foreign: int
     arena_bytes: int
     constant_bytes: int

@@ -192,7 +192,8 @@ class Wrapper(_C.Cache):
         return unsettled.verdict if unsettled is not None and self.clock < unsettled.retry_at else None
 
     def _count_unsettled(self, call: _C.Snapshot, verdict: _Verdict) -> _Verdict | None:
-        unsettled = _note(self._unsettled, call.key(), self._unsettled.get(call.key(), _Unsettled()))
+        key = call.key()
+        unsettled = _note(self._unsettled, key, self._unsettled.get(key, _Unsettled()))
         unsettled.calls += 1
         if unsettled.calls > SETTLING_CALLS:
             unsettled.verdict = verdict
