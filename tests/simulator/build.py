@@ -40,7 +40,7 @@ def configuration():
         "assembler_path": gcc_program("as"),
         "prelude_path": str(HERE / "prelude.cuh"),
         "real_cudnn_path": pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path,
-        "driver_stub_path": str((TOOLKIT / "lib64/stubs/libcuda.so").resolve(strict=True)),
+        "driver_stub_path": str(TOOLKIT / "lib64/stubs/libcuda.so"),
         "device_json": (HERE / "h100.json").read_text().strip(),
     }
     return "".join(

@@ -73,7 +73,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     for (int i = 0; i < NUM_TENSORS; i++) {
         tensor_layout *layout = &job.problem.layouts[i];
         TRY(bind_tensor(&variant->pack, layout, &job.tensors[i]));
-        if (i != TENSOR_Y && layout->format == FORMAT_FLOAT && plan->rounds_inputs)
+        if (i != TENSOR_Y && layout->format == FORMAT_FLOAT && plan->notes.rounds_inputs)
             layout->format = FORMAT_TF32;
     }
     if (job.tensors[TENSOR_Y] == job.tensors[TENSOR_X] || job.tensors[TENSOR_Y] == job.tensors[TENSOR_W])

@@ -140,7 +140,7 @@ static cudnnStatus_t record_part(wrapper *self, cudnnBackendAttributeName_t name
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG:
         self->problem = part->problem;
-        return read_notes(part->real, &self->rounds_inputs);
+        return read_notes(part->real, &self->notes);
     default:
         return REFUSE(CUDNN_STATUS_NOT_SUPPORTED, "attribute %d is not simulated", name);
     }
@@ -219,6 +219,10 @@ static cudnnStatus_t finalise_plan(wrapper *self) {
     TRY(check_handle_was_set(self));
     if (forbid_during_capture()) /* it may load kernels */
         return CUDNN_STATUS_EXECUTION_FAILED;
+    /* With no driver to load its kernel, the real library gives this answer after half a second's compiling.
+     */
+    if (self->notes.compiles_at_run_time)
+        return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
     TRY(set_real_device(self->real, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP));
     TRY(real_cudnn()->cudnnBackendFinalize(self->real));
     int64_t count;

@@ -24,9 +24,9 @@ typedef struct {
     tensor_layout tensor;
     filter_window window;
     convolution
-        problem;        /* handed on from the operation to the graph, the heuristics, a config and the plan */
-    CUcontext context;  /* of the handle that was set */
-    bool rounds_inputs; /* a plan's engine may compute float32 as TF32 */
+        problem;       /* handed on from the operation to the graph, the heuristics, a config and the plan */
+    CUcontext context; /* of the handle that was set */
+    engine_notes notes;
     int64_t workspace_bytes;
     variant_pack pack;
 } wrapper;

@@ -1,7 +1,6 @@
 #include "cudnn_real.h"
 
 #include <dlfcn.h>
-#include <locale.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +9,6 @@
 #include "control.h"
 
 static cudnn_functions functions;
-static __typeof__(uselocale) *private_uselocale;
 
 static void *require(void *found) {
     if (!found) {
@@ -20,14 +18,12 @@ static void *require(void *found) {
     return found;
 }
 
-/* Recent versions do not load without a libcuda.so.1. They get the toolkit's stub, in a link namespace of
- * their own so that torch and the real NVRTC do not take it for a driver. */
 static void open_library(void) {
-    void *stub = require(dlmopen(LM_ID_NEWLM, driver_stub_path, RTLD_NOW));
-    Lmid_t namespace;
-    dlinfo(stub, RTLD_DI_LMID, &namespace);
-    void *library = require(dlmopen(namespace, real_cudnn_path, RTLD_NOW));
-    private_uselocale = (__typeof__(uselocale) *)require(dlsym(library, "uselocale"));
+    /* Recent versions do not load without a libcuda.so.1. The toolkit's stub has that name and fails every
+     * call, so nothing else in the process takes it for a driver. */
+    if (!dlopen("libcuda.so.1", RTLD_NOW))
+        dlopen(driver_stub_path, RTLD_NOW);
+    void *library = require(dlopen(real_cudnn_path, RTLD_NOW));
 #define LOOK_UP(name) functions.name = (__typeof__(name) *)require(dlsym(library, #name));
     REAL_CUDNN_FUNCTIONS(LOOK_UP)
 }
@@ -35,8 +31,6 @@ static void open_library(void) {
 const cudnn_functions *real_cudnn(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_library);
-    /* The namespace has its own libc, which did not start this thread and so has not set its ctype tables. */
-    private_uselocale(LC_GLOBAL_LOCALE);
     return &functions;
 }
 
@@ -54,22 +48,33 @@ cudnnStatus_t set_real_device(cudnnBackendDescriptor_t real, cudnnBackendAttribu
     return cudnn->cudnnBackendSetAttribute(real, attribute, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &device);
 }
 
-cudnnStatus_t read_notes(cudnnBackendDescriptor_t config, bool *rounds_inputs) {
+static cudnnStatus_t read_engine_notes(cudnnBackendDescriptor_t engine, engine_notes *notes) {
+    const cudnn_functions *cudnn = real_cudnn();
+    cudnnBackendNumericalNote_t numerical[32];
+    cudnnBackendBehaviorNote_t behaviour[32];
+    int64_t count = 0;
+    *notes = (engine_notes){0};
+    TRY(cudnn->cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+                                        COUNT_OF(numerical), &count, numerical));
+    for (int64_t i = 0; i < count; i++)
+        notes->rounds_inputs |= numerical[i] == CUDNN_NUMERICAL_NOTE_TENSOR_CORE ||
+                                numerical[i] == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS;
+    TRY(cudnn->cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
+                                        COUNT_OF(behaviour), &count, behaviour));
+    for (int64_t i = 0; i < count; i++)
+        notes->compiles_at_run_time |= behaviour[i] == CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
+    return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t read_notes(cudnnBackendDescriptor_t config, engine_notes *notes) {
     const cudnn_functions *cudnn = real_cudnn();
     cudnnBackendDescriptor_t engine;
-    cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
-    int64_t count = 0;
+    int64_t count;
     TRY(cudnn->cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine));
     cudnnStatus_t status = cudnn->cudnnBackendGetAttribute(config, CUDNN_ATTR_ENGINECFG_ENGINE,
                                                            CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &count, &engine);
     if (!status)
-        status = cudnn->cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
-                                                 CUDNN_TYPE_NUMERICAL_NOTE, COUNT_OF(notes), &count, notes);
+        status = read_engine_notes(engine, notes);
     cudnn->cudnnBackendDestroyDescriptor(engine);
-    TRY(status);
-    *rounds_inputs = false;
-    for (int64_t i = 0; i < count; i++)
-        *rounds_inputs |= notes[i] == CUDNN_NUMERICAL_NOTE_TENSOR_CORE ||
-                          notes[i] == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS;
-    return CUDNN_STATUS_SUCCESS;
+    return status;
 }

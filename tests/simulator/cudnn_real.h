@@ -26,7 +26,12 @@ const cudnn_functions *real_cudnn(void);
  */
 cudnnStatus_t set_real_device(cudnnBackendDescriptor_t real, cudnnBackendAttributeName_t attribute);
 
-/* Whether the notes on a real config's engine allow it to compute float32 as TF32. */
-cudnnStatus_t read_notes(cudnnBackendDescriptor_t config, bool *rounds_inputs);
+typedef struct {
+    bool rounds_inputs; /* may compute float32 as TF32 */
+    bool compiles_at_run_time;
+} engine_notes;
+
+/* Of the engine of a real config. */
+cudnnStatus_t read_notes(cudnnBackendDescriptor_t config, engine_notes *notes);
 
 #endif
