@@ -193,9 +193,8 @@ def test_a_graph_replays_and_can_outlive_its_memory(kernels, stream):
     changes = {
         name: count - before[name] for name, count in simulator.counts().items() if count != before[name]
     }
-    assert changes == {"graph_launches": 2} | dict.fromkeys(
-        ["captures", "instantiations", "live_graphs", "synchronisations"], 1
-    )
+    once = ["captures", "instantiations", "live_graphs", "synchronisations"]
+    assert changes == dict.fromkeys(once, 1) | {"graph_launches": 2}
     api.cuMemFree_v2(x)
     api.cuGraphLaunch(executable, None)
     api.cuGraphExecDestroy(executable)
@@ -317,12 +316,12 @@ def column_major(values):
 def test_matmul_with_an_epilogue(transpose_a):
     a, b, bias = (np.random.randn(*shape).astype(np.float32) for shape in [(50, 7), (7, 5), (50, 1)])
     operands = column_major(a.T if transpose_a else a), column_major(b), (d := allocate(1040), 50, 5, 52)
-    assert client.matmul(*operands, transpose_a=transpose_a, epilogue=6, bias=upload(bias))
+    assert client.matmul(*operands, transposed=(transpose_a, 0), epilogue=6, bias=upload(bias))
     result = download(d, (5, 52)).T
     np.testing.assert_allclose(result[:50], np.maximum(a @ b + bias, 0), atol=1e-5)
     assert np.isnan(result[50:]).all()
     simulator.refuse_epilogues(True)
-    assert not client.matmul(*operands, transpose_a=transpose_a, epilogue=2)
+    assert not client.matmul(*operands, transposed=(transpose_a, 0), epilogue=2)
 
 
 @pytest.mark.parametrize(("compute", "expected"), [(68, 1 + 2**-12), (77, 1)], ids=["float32", "tf32"])
@@ -330,6 +329,20 @@ def test_tf32_rounds_the_inputs(compute, expected):
     a, b, d = (column_major(np.float32([[value]])) for value in [1 + 2**-12, 1, 0])
     client.matmul(a, b, d, compute=compute)
     assert download(d[0], 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "data_type"), [(torch.float64, 1), (torch.float16, 2), (torch.bfloat16, 14)]
+)
+def test_batched_matmul_with_gelu_in_each_type(dtype, data_type):
+    a, b = torch.randn(2, 3, 9).to(dtype), torch.randn(2, 9, 4).to(dtype)
+    expected = torch.nn.functional.gelu(a.double() @ b.double(), approximate="tanh").to(dtype)
+    d = allocate(expected.nbytes)
+    operands = (upload_as_stored(a), 9, 3, 9), (upload_as_stored(b), 4, 9, 4), (d, 3, 4, 3)
+    types = {"data_type": data_type, "compute": 70 if dtype == torch.float64 else 68}
+    client.matmul(*operands, transposed=(1, 1), batch=2, epilogue=32, **types)
+    result = torch.from_numpy(download(d, expected.nbytes, np.uint8)).view(dtype)
+    torch.testing.assert_close(result.view(2, 4, 3).mT, expected)
 
 
 def test_matmul_is_strict():
@@ -356,7 +369,7 @@ def layouts_of(*tensors):
 
 
 def upload_as_stored(tensor):
-    return upload(tensor.as_strided([tensor.numel()], [1]).numpy())
+    return upload(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,9 @@ compiled for the host with every access checked. The real cuDNN plans each convo
 
 It cannot see races between blocks, or between the lanes of a warp; an overrun that stays inside one
 allocation; what only the real compiler refuses; or the last bits of the device's arithmetic.
+
+It needs GCC, and a CUDA toolkit at `CUDA_HOME` for the headers and the driver stub that cuDNN links against.
+Once that stub is loaded, torch's first look for a GPU gives a warning: have it look before any convolution.
 """
 
 import contextlib

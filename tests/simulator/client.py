@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 
 import numpy as np
 
@@ -47,6 +47,10 @@ def array(ctype, values):
     return (ctype * len(values))(*values)
 
 
+def strings(texts):
+    return array(c_char_p, [text.encode() for text in texts])
+
+
 @contextlib.contextmanager
 def on_device(ordinal):
     api.cuInit(0)
@@ -82,9 +86,8 @@ def end_capture(stream):
 
 
 def compile_cubin(source, headers=None):
-    names, texts = (
-        array(c_char_p, [s.encode() for s in each]) for each in (headers or {}, (headers or {}).values())
-    )
+    headers = headers or {}
+    names, texts = strings(headers), strings(headers.values())
     program = c_void_p(create(api.nvrtcCreateProgram, source.encode(), b"test.cu", len(names), texts, names))
 
     def fetch(get_size, get):
@@ -94,9 +97,7 @@ def compile_cubin(source, headers=None):
         return contents.raw
 
     try:
-        api.nvrtcCompileProgram(
-            program, len(OPTIONS), array(c_char_p, [option.encode() for option in OPTIONS])
-        )
+        api.nvrtcCompileProgram(program, len(OPTIONS), strings(OPTIONS))
         return fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
     except CallError as error:
         error.add_note(fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).decode())
@@ -113,13 +114,38 @@ def launch(function, words, grid=(1, 1), threads=1, stream=None):
     )
 
 
-def matmul(a, b, d, *, transpose_a=False, compute=68, epilogue=1, bias=0, alignment=256, workspace=None):
-    """Column-major float32 D = op(A) B. Each matrix is `(address, rows, columns, leading dimension)`."""
+def matrix_layout(data_type, batch, rows, columns, leading):
+    layout = create(api.cublasLtMatrixLayoutCreate, data_type, rows, columns, leading)
+    api.cublasLtMatrixLayoutSetAttribute(layout, 5, byref(c_int(batch)), 4)
+    api.cublasLtMatrixLayoutSetAttribute(layout, 6, byref(c_int64(columns * leading)), 8)
+    return layout
+
+
+def matmul(
+    a,
+    b,
+    d,
+    *,
+    transposed=(0, 0),
+    data_type=0,
+    compute=68,
+    batch=1,
+    epilogue=1,
+    bias=0,
+    alignment=256,
+    workspace=0,
+):
+    """Column-major D = op(A) op(B), where each matrix is `(address, rows, columns, leading dimension)`.
+
+    Returns whether the heuristic found an algorithm.
+    """
+    scale_type, scalar = (1, c_double) if data_type == 1 else (0, c_float)
     handle = create(api.cublasLtCreate)
-    operation = create(api.cublasLtMatmulDescCreate, compute, 0)
-    for attribute, value in [(3, c_int(transpose_a)), (7, c_uint32(epilogue)), (8, c_void_p(bias))]:
+    operation = create(api.cublasLtMatmulDescCreate, compute, scale_type)
+    attributes = {3: c_int(transposed[0]), 4: c_int(transposed[1]), 7: c_uint32(epilogue), 8: c_void_p(bias)}
+    for attribute, value in attributes.items():
         api.cublasLtMatmulDescSetAttribute(operation, attribute, byref(value), ctypes.sizeof(value))
-    of_a, of_b, of_d = (create(api.cublasLtMatrixLayoutCreate, 0, *matrix[1:]) for matrix in (a, b, d))
+    of_a, of_b, of_d = (matrix_layout(data_type, batch, *matrix[1:]) for matrix in (a, b, d))
     preference = create(api.cublasLtMatmulPreferenceCreate)
     api.cublasLtMatmulPreferenceSetAttribute(preference, 1, byref(c_size_t(1024)), 8)
     for attribute in range(5, 9):
@@ -129,7 +155,7 @@ def matmul(a, b, d, *, transpose_a=False, compute=68, epilogue=1, bias=0, alignm
         handle, operation, of_a, of_b, of_d, of_d, preference, 1, result, byref(count)
     )
     if count.value:
-        operands = (byref(c_float(1)), a[0], of_a, b[0], of_b, byref(c_float(0)), d[0], of_d, d[0], of_d)
+        operands = (byref(scalar(1)), a[0], of_a, b[0], of_b, byref(scalar(0)), d[0], of_d, d[0], of_d)
         api.cublasLtMatmul(handle, operation, *operands, result, workspace or allocate(1024), 1024, None)
     return bool(count.value)
 

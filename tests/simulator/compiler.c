@@ -63,12 +63,12 @@ static bool run(int directory, const char *const *arguments) {
     return status == 0;
 }
 
-/* A suite compiles many programs and runs each little, so compile time counts most: there is no compiler
- * driver, no optimisation and no linker. */
+/* A suite compiles many programs and runs each little, so there is no compiler driver and no linker. -Og
+ * compiles about as fast as -O0, and its kernels run more than twice as fast. */
 static bool build_object(int directory, const char *source) {
     // clang-format off
     const char *const compile[] = {
-        compiler_path, "-quiet", "-std=c++17", "-O0", "-w", "-fmax-errors=5", "-nostdinc", "-I.",
+        compiler_path, "-quiet", "-std=c++17", "-Og", "-w", "-fmax-errors=5", "-nostdinc", "-I.",
         "-include", prelude_path,
         /* The device's arithmetic. */
         "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno",
@@ -77,7 +77,8 @@ static bool build_object(int directory, const char *source) {
         "-fno-asynchronous-unwind-tables", "-fno-stack-protector",
         /* A call to access.c before each load and store, and a trap on a misaligned one. */
         "-fsanitize=kernel-address,alignment", "-fsanitize-undefined-trap-on-error",
-        "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
+        "--param=asan-instrumentation-with-call-threshold=0",
+        "--param=asan-stack=0", "--param=asan-globals=0",
         source, "-o", ASSEMBLY_FILE, NULL};
     // clang-format on
     const char *const assemble[] = {assembler_path, "--64", ASSEMBLY_FILE, "-o", OBJECT_FILE, NULL};

@@ -7,7 +7,7 @@
 #define __global__
 #define __device__
 #define __host__
-#define __forceinline__ inline
+#define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 // Blocks run one at a time, so one copy serves them all. The loader takes every zero-initialised static for
 // shared memory.
