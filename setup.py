@@ -56,7 +56,7 @@ class BuildVariants(build_ext):
         with ThreadPoolExecutor(cpu_count()) as pool:
             objects = list(pool.map(compile_one, jobs))
         self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(extension.name), libraries=["m"], extra_postargs=["-fopenmp"]
+            objects, self.get_ext_fullpath(extension.name), libraries=["dl", "m"], extra_postargs=["-fopenmp"]
         )
 
 
@@ -65,7 +65,7 @@ setup(
         Extension(
             "dsgraph._C",
             sources=sorted(map(str, ROOT.rglob("*.c"))),
-            depends=sorted(map(str, ROOT.rglob("*.h"))),
+            depends=sorted(map(str, [*ROOT.rglob("*.h"), *ROOT.rglob("*.cuh")])),
             include_dirs=[str(ROOT), numpy.get_include()],
         )
     ],

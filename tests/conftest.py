@@ -1,6 +1,47 @@
+import os
+
 import numpy as np
 import pytest
+import simulator
 import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulator", action="store_true", help="use the CUDA simulator even if there is a GPU")
+
+
+def simulates(config):
+    # Torch has to look for a GPU before the simulator loads its stub of a driver.
+    return not torch.cuda.is_available() or config.getoption("--simulator")
+
+
+def pytest_report_header(config):
+    return f"cuda tests run on: {'the simulator' if simulates(config) else torch.cuda.get_device_name()}"
+
+
+def pytest_collection_modifyitems(config, items):
+    impossible = "hardware" if simulates(config) else "simulated"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(impossible)])
+    kept = [item for item in items if not item.get_closest_marker(impossible)]
+    items[:] = sorted(kept, key=lambda item: item.get_closest_marker("last") is not None)
+
+
+@pytest.fixture(scope="session")
+def simulated(request, tmp_path_factory):
+    """Points dsgraph, here and in subprocesses, at an empty kernel cache and perhaps the simulator."""
+    os.environ["DSGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    if simulates(request.config):
+        os.environ.update(simulator.environment())
+    return simulates(request.config)
+
+
+@pytest.fixture(autouse=True)
+def no_violations(request):
+    watched = request.node.get_closest_marker("cuda") and request.getfixturevalue("simulated")
+    yield
+    if watched:
+        simulator.reset()
+        assert simulator.violations() == []
 
 
 @pytest.fixture(autouse=True)

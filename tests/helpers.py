@@ -10,7 +10,7 @@ DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 
 def as_torch(value):
-    return torch.from_dlpack(value) if isinstance(value, dg.Tensor) else value
+    return torch.from_dlpack(value.cpu()) if isinstance(value, dg.Tensor) else value
 
 
 def as_ours(value):

@@ -11,6 +11,7 @@ typedef enum {
     DG_NO_MEMORY,
     DG_MISMATCH, /* a program's check saw another value than the recorded one */
     DG_CALLBACK, /* a foreign step failed; its runner holds the details */
+    DG_DEVICE,   /* a device, or a library for it, is missing or has failed */
     DG_INTERNAL,
 } dg_status;
 
@@ -21,6 +22,9 @@ typedef struct {
 
 void dg_error_set(dg_error *error, dg_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+/* Adds to the message of an error that is set. */
+void dg_error_add(dg_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Fills `error` and evaluates to `status`. A macro, so that analysers can see the result. */
 #define DG_FAIL(error, status, ...) (dg_error_set(error, status, __VA_ARGS__), status)

@@ -1,6 +1,6 @@
 /* The back-end table. Turns a step into chains and at most one structured job, with staging around it. */
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "cpu/cpu.h"
@@ -24,21 +24,16 @@ typedef struct {
     transfer transfers[];
 } cpu_kernel;
 
-static void *cpu_alloc(int64_t bytes) {
+static dg_status cpu_alloc(const dg_backend *self, int64_t bytes, dg_storage **storage, dg_error *error) {
     const bool large = bytes >= (int64_t)2 * HUGE_PAGE;
     void *memory = NULL;
-    if (posix_memalign(&memory, large ? HUGE_PAGE : DG_ALIGNMENT, (size_t)dg_max(bytes, 1)))
-        return NULL;
+    if (posix_memalign(&memory, large ? HUGE_PAGE : DG_ALIGNMENT, (size_t)dg_max(bytes, 1)) ||
+        !(*storage = dg_storage_wrap(self, memory, bytes, free, memory)))
+        return DG_FAIL(error, DG_NO_MEMORY, "cannot allocate %" PRId64 " bytes", bytes);
 #ifdef MADV_HUGEPAGE
     if (large)
         madvise(memory, (size_t)bytes, MADV_HUGEPAGE);
 #endif
-    return memory;
-}
-
-static dg_status cpu_copy(void *to, const void *from, int64_t bytes, dg_error *error) {
-    (void)error;
-    memcpy(to, from, (size_t)bytes);
     return DG_OK;
 }
 
@@ -144,7 +139,7 @@ static bool finish_output(const dg_step *step, cpu_kernel *kernel) {
     inputs[0] = job->output;
     for (int i = 1; i < chain.num_inputs; i++)
         inputs[i] = step->inputs[job->num_inputs + i - 1];
-    const dg_dtype head = step->chain ? step->inputs[0].dtype : job->output.dtype;
+    const dg_dtype head = step->chain && !step->attrs.widens ? step->inputs[0].dtype : job->output.dtype;
     if (in_place)
         kernel->chain = dg_epilogue_prepare(&chain, inputs, &job->output, head, job->width, &in_place);
     if (!in_place) {
@@ -161,7 +156,9 @@ static bool prepare_job(const dg_step *step, cpu_kernel *kernel) {
     return stage_inputs(step, kernel) && finish_output(step, kernel);
 }
 
-static dg_status cpu_prepare(const dg_step *step, dg_kernel **result, dg_error *error) {
+static dg_status cpu_prepare(const dg_backend *self, const dg_step *step, dg_kernel **result,
+                             dg_error *error) {
+    (void)self;
     const bool elementwise = dg_is_elementwise(step->op) || step->op == DG_OP_FUSED;
     const int num_transfers = elementwise ? 0 : dg_step_own_inputs(step);
     cpu_kernel *kernel = calloc(1, sizeof *kernel + (size_t)num_transfers * sizeof(transfer));
@@ -217,18 +214,12 @@ static dg_status cpu_launch(const dg_kernel *base, char *const *inputs, char *ou
     return DG_OK;
 }
 
-static dg_status cpu_synchronize(dg_error *error) {
-    (void)error;
-    return DG_OK;
-}
-
 const dg_backend dg_cpu_backend = {
     .name = "cpu",
+    .host = &dg_cpu_backend,
+    .alignment = DG_ALIGNMENT,
     .alloc = cpu_alloc,
-    .release = free,
-    .copy = cpu_copy,
     .prepare = cpu_prepare,
     .free_kernel = cpu_free_kernel,
     .launch = cpu_launch,
-    .synchronize = cpu_synchronize,
 };

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "graph/recorder.h"
+#include "ops/transfer.h"
 
 enum { FEW_OPERANDS = 4 };
 
@@ -11,20 +12,64 @@ dg_status dg_make_symbolic(const dg_backend *backend, dg_tensor *tensor, dg_erro
     return tensor->storage ? DG_OK : DG_OUT_OF_MEMORY(error);
 }
 
+/* The target may catch a failure and carry on, along a path that other values would not take. */
+static dg_status noting_failure(dg_status status) {
+    if (status != DG_OK)
+        dg_give_up(dg_current_recorder(), "unsupported", "an op failed on the values that it was given");
+    return status;
+}
+
+/* As in torch, a number or indices on the host can join tensors on a device. */
+static dg_status common_device(dg_op op, int count, const dg_tensor *inputs, const dg_backend **device,
+                               dg_error *error) {
+    *device = inputs[0].storage->backend;
+    for (int i = 1; i < count && dg_is_host(*device); i++)
+        *device = inputs[i].storage->backend;
+    for (int i = 0; i < count; i++) {
+        const dg_backend *own = inputs[i].storage->backend;
+        const bool travels =
+            dg_is_elementwise(op) ? inputs[i].layout.rank == 0 : op == DG_OP_GATHER && i == 1;
+        if (own != *device && !(travels && dg_is_host(own)))
+            return DG_FAIL(error, DG_BAD_VALUE, "%s: operands are on different devices, %s and %s; use .to()",
+                           dg_ops[op].name, (*device)->name, own->name);
+    }
+    return DG_OK;
+}
+
+/* Brings the operands to the result's device first. Only ops with few operands have any elsewhere. */
+static dg_status run_there(dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,
+                           const dg_tensor *result, dg_error *error) {
+    const dg_backend *device = result->storage->backend;
+    if (dg_is_host(device) || count > FEW_OPERANDS)
+        return dg_run_op(op, attrs, count, inputs, result, error);
+    dg_tensor there[FEW_OPERANDS] = {0};
+    dg_status status = DG_OK;
+    for (int i = 0; i < count && status == DG_OK; i++) {
+        there[i].layout = dg_dense_like(&inputs[i].layout);
+        if (inputs[i].storage->backend == device)
+            there[i] = (dg_tensor){dg_storage_retain(inputs[i].storage), inputs[i].layout};
+        else
+            status = dg_transfer_new(device, &there[i], &inputs[i], error);
+    }
+    if (status == DG_OK)
+        status = dg_run_op(op, attrs, count, there, result, error);
+    for (int i = 0; i < count; i++)
+        dg_storage_release(there[i].storage);
+    return status;
+}
+
 /* Fills `result`, whose layout is set. */
 static dg_status compute(dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,
                          dg_tensor *result, dg_error *error) {
-    const dg_backend *backend = inputs[0].storage->backend;
     for (int i = 0; i < count; i++)
         if (!inputs[i].storage->data)
-            return dg_make_symbolic(backend, result, error);
-    DG_TRY(dg_allocate(backend, result, error));
-    const dg_status status = dg_run_op(op, attrs, count, inputs, result, error);
-    if (status != DG_OK) {
+            return dg_make_symbolic(inputs[i].storage->backend, result, error);
+    const dg_backend *device = NULL;
+    DG_TRY(common_device(op, count, inputs, &device, error));
+    DG_TRY(dg_allocate(device, result, error));
+    const dg_status status = noting_failure(run_there(op, attrs, count, inputs, result, error));
+    if (status != DG_OK)
         dg_storage_release(result->storage);
-        /* The target may catch this and carry on, along a path that other values would not take. */
-        dg_give_up(dg_current_recorder(), "unsupported", "an op failed on the values that it was given");
-    }
     return status;
 }
 
@@ -52,10 +97,12 @@ dg_status dg_apply(dg_op op, const dg_attrs *attrs, int count, const dg_tensor *
     return DG_OK;
 }
 
-static dg_status copy_unrecorded(const dg_tensor *from, const dg_layout *layout, dg_tensor *result,
-                                 dg_error *error) {
+static dg_status copy_unrecorded(const dg_tensor *from, const dg_backend *device, const dg_layout *layout,
+                                 dg_tensor *result, dg_error *error) {
     result->layout = *layout;
-    return compute(DG_OP_CAST, &(dg_attrs){.dtype = layout->dtype}, 1, from, result, error);
+    if (!from->storage->data)
+        return dg_make_symbolic(from->storage->backend, result, error);
+    return noting_failure(dg_transfer_new(device, result, from, error));
 }
 
 static dg_status check_fits(const char *op, const dg_layout *from, const dg_layout *to, dg_error *error) {
@@ -66,9 +113,10 @@ static dg_status check_fits(const char *op, const dg_layout *from, const dg_layo
                    dg_shape_text(from).text, dg_shape_text(to).text);
 }
 
-dg_status dg_copy_as(const dg_tensor *from, const dg_layout *layout, dg_tensor *result, dg_error *error) {
+dg_status dg_copy_as(const dg_tensor *from, const dg_backend *device, const dg_layout *layout,
+                     dg_tensor *result, dg_error *error) {
     DG_TRY(check_fits("copy", &from->layout, layout, error));
-    DG_TRY(copy_unrecorded(from, layout, result, error));
+    DG_TRY(copy_unrecorded(from, device, layout, result, error));
     dg_record_copy(dg_current_recorder(), result, from, true);
     return DG_OK;
 }
@@ -84,10 +132,9 @@ static dg_status write_memory(const dg_tensor *to, const dg_tensor *from, dg_err
     dg_tensor spare = {0};
     if (may_overlap(to, from)) {
         const dg_layout dense = dg_dense_like(&from->layout);
-        DG_TRY(copy_unrecorded(from, &dense, &spare, error));
+        DG_TRY(copy_unrecorded(from, from->storage->backend, &dense, &spare, error));
     }
-    const dg_status status = dg_run_op(DG_OP_CAST, &(dg_attrs){.dtype = to->layout.dtype}, 1,
-                                       spare.storage ? &spare : from, to, error);
+    const dg_status status = noting_failure(dg_transfer(to, spare.storage ? &spare : from, error));
     dg_storage_release(spare.storage);
     return status;
 }
@@ -111,7 +158,7 @@ dg_status dg_read_on_host(const dg_tensor *tensor, dg_tensor *result, dg_error *
     if (!tensor->storage->data)
         return DG_FAIL(error, DG_BAD_VALUE, "the tensor has no data");
     const dg_layout layout = dg_row_major(&tensor->layout);
-    DG_TRY(copy_unrecorded(tensor, &layout, result, error));
+    DG_TRY(copy_unrecorded(tensor, tensor->storage->backend->host, &layout, result, error));
     dg_record_check(dg_current_recorder(), tensor, result);
     return DG_OK;
 }

@@ -9,8 +9,9 @@
 dg_status dg_apply(dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs, dg_tensor *result,
                    dg_error *error);
 
-/* A new tensor with the dense `layout`, filled from `from`, which is cast and broadcast. */
-dg_status dg_copy_as(const dg_tensor *from, const dg_layout *layout, dg_tensor *result, dg_error *error);
+/* A new tensor on `device` with the dense `layout`, filled from `from`, which is cast and broadcast. */
+dg_status dg_copy_as(const dg_tensor *from, const dg_backend *device, const dg_layout *layout,
+                     dg_tensor *result, dg_error *error);
 
 /* Writes `from`, cast and broadcast, into `to`. The two may overlap. `op` names the caller in messages. */
 dg_status dg_copy_into(const char *op, const dg_tensor *to, const dg_tensor *from, dg_error *error);

@@ -9,8 +9,8 @@
  *   UPDATE    Its first input, with the picked elements replaced by its second.
  *   ARRANGE   Its input, lying as `view` says, or densely in that order. Gone after the layout pass.
  *   SNAPSHOT  Its input, out of reach of later stores. Gone after the layout pass.
- *   FOREIGN   Callback `index`. Its RESULT nodes follow it directly.
- *   CHECK     Stops the program unless its first input has the bytes of its second, a constant.
+ *   FOREIGN   Callback `index`, `capturable` if it only queues work on the device. Its RESULT nodes follow it
+ * directly. CHECK     Stops the program unless its first input has the bytes of its second, a constant.
  *   OUTPUT    Result `index` of the program, lying as `view` says.
  *   STORE     Writes its second input to the picked elements of an INPUT. Stores come last, so a program that
  *             stops early has changed nothing that the caller can see. */
@@ -24,6 +24,14 @@
 typedef int32_t dg_value;
 enum { DG_NO_VALUE = -1, DG_MAX_NODES = 1 << 22 };
 
+/* A run of the caller's memory: an argument or a weight, or several that overlap. */
+typedef struct {
+    uintptr_t address;
+    int64_t bytes;
+    const dg_backend *backend;
+    bool stays; /* it will have this address on every call, as a weight does */
+} dg_region;
+
 typedef struct {
     dg_op op;
     int num_inputs;
@@ -31,12 +39,13 @@ typedef struct {
     dg_attrs attrs;
     dg_layout layout; /* dtype and shape; strides and offset count only once the graph is placed */
     dg_layout view;
-    dg_storage *constant; /* row-major */
+    dg_storage *constant; /* row-major, on the host */
     dg_chain *chain;      /* as in dg_step */
     bool from_literals;   /* depends on no input and no foreign step */
 } dg_node;
 
-/* Owns its nodes' inputs, chains and constants. Start from {.backend = ...}. */
+/* Owns its nodes' inputs, chains and constants. Start from {.backend = ...}. Values have no device: all of
+ * them will be computed on the graph's. */
 typedef struct {
     const dg_backend *backend;
     DG_LIST(dg_node) nodes;

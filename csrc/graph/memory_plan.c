@@ -53,8 +53,8 @@ static void give_back(arena *a, hole freed) {
     a->holes[i] = freed;
 }
 
-static int64_t padded(const dg_lifetime *lifetime) {
-    return dg_round_up(dg_max(lifetime->bytes, 1), DG_ALIGNMENT);
+static int64_t padded(const dg_lifetime *lifetime, int64_t alignment) {
+    return dg_round_up(dg_max(lifetime->bytes, 1), alignment);
 }
 
 typedef struct {
@@ -67,7 +67,8 @@ static int by_last_use(const void *left, const void *right) {
     return a->last != b->last ? (a->last < b->last ? -1 : 1) : (a->index > b->index) - (a->index < b->index);
 }
 
-dg_status dg_plan_memory(dg_lifetime *lifetimes, int64_t count, int64_t *arena_bytes, dg_error *error) {
+dg_status dg_plan_memory(dg_lifetime *lifetimes, int64_t count, int64_t alignment, int64_t *arena_bytes,
+                         dg_error *error) {
     arena a = {.holes = dg_zeroed(count, sizeof(hole))};
     ending *endings = dg_zeroed(count, sizeof *endings);
     const bool ready = a.holes && endings;
@@ -78,9 +79,9 @@ dg_status dg_plan_memory(dg_lifetime *lifetimes, int64_t count, int64_t *arena_b
     for (int64_t i = 0, ended = 0; ready && i < count && a.top < LARGEST_ARENA; i++) {
         for (; endings[ended].last < lifetimes[i].first; ended++) {
             const dg_lifetime *dead = &lifetimes[endings[ended].index];
-            give_back(&a, (hole){dead->offset, dead->offset + padded(dead)});
+            give_back(&a, (hole){dead->offset, dead->offset + padded(dead, alignment)});
         }
-        lifetimes[i].offset = take(&a, padded(&lifetimes[i]));
+        lifetimes[i].offset = take(&a, padded(&lifetimes[i], alignment));
     }
     free(a.holes);
     free(endings);

@@ -8,10 +8,11 @@
 typedef struct {
     int64_t bytes;
     int64_t first, last; /* the steps that write it first and use it last */
-    int64_t offset;      /* the result; a multiple of DG_ALIGNMENT */
+    int64_t offset;      /* the result; a multiple of the alignment */
 } dg_lifetime;
 
 /* `lifetimes` are in order of `first`. */
-dg_status dg_plan_memory(dg_lifetime *lifetimes, int64_t count, int64_t *arena_bytes, dg_error *error);
+dg_status dg_plan_memory(dg_lifetime *lifetimes, int64_t count, int64_t alignment, int64_t *arena_bytes,
+                         dg_error *error);
 
 #endif

@@ -1,8 +1,9 @@
-/* A program: an optimised graph as a flat list of prepared kernels over planned memory. Immutable once built,
- * so several threads can run it at once, each in an arena of its own.
+/* A program: an optimised graph as a flat list of prepared kernels over planned memory. Several threads can
+ * run it at once, each in an arena of its own.
  *
- * Inputs are bound by address on each run, and nothing is copied in. An output is written straight to the
- * address that is given for it, which may be its anchor: a slot at a fixed place behind the temporaries. */
+ * An anchor is a slot at a fixed place behind the temporaries. On the host, inputs are bound by address and
+ * an output is written straight to the address that is given for it, which may be its anchor. On a device the
+ * steps are captured, addresses and all, so arguments and outputs pass through their anchors. */
 #ifndef DG_GRAPH_PROGRAM_H
 #define DG_GRAPH_PROGRAM_H
 
@@ -29,6 +30,21 @@ typedef struct {
     int64_t anchor; /* the slot's offset in the arena */
 } dg_program_output;
 
+/* An input of a device's program that is not a weight in place on that device. */
+typedef struct {
+    int64_t index;
+    dg_region region; /* as it was recorded */
+    int64_t anchor;   /* -1 if it is bound by address */
+} dg_argument;
+
+/* A store that goes to an argument's anchor, and has to be passed on. */
+typedef struct {
+    int64_t argument;
+    dg_layout view;
+} dg_write_back;
+
+typedef struct dg_captures dg_captures;
+
 typedef struct {
     dg_graph graph;
     DG_LIST(dg_program_step) steps;
@@ -36,26 +52,43 @@ typedef struct {
     DG_LIST(dg_program_output) outputs;
     int widest_step; /* in operands */
     int64_t num_foreign;
-    int64_t arena_bytes;
-    int64_t anchored_bytes; /* the arena with the anchors behind it */
+    int64_t arena_bytes;    /* the least that a run needs */
+    int64_t anchored_bytes; /* with every anchor */
     int64_t constant_bytes;
+    /* Only on a device. */
+    DG_LIST(dg_argument) arguments;
+    DG_LIST(dg_write_back) write_backs;
+    int64_t uploaded_bytes; /* of weights that lie on the host, on every run */
+    dg_storage *constants;  /* all of them, packed */
+    dg_captures *captures;
 } dg_program;
 
 /* Optimises and takes over `graph`, even on failure. `program` starts zeroed; clear it in either case. */
-dg_status dg_program_build(dg_graph *graph, dg_program *program, dg_error *error);
+dg_status dg_program_build(dg_graph *graph, const dg_region *regions, dg_program *program, dg_error *error);
 void dg_program_clear(dg_program *program);
+
+/* How a program's foreign steps are run. */
+typedef struct {
+    /* `addresses` are those of the step's inputs and then of its results. */
+    dg_status (*run)(void *context, const dg_graph *graph, const dg_program_step *step,
+                     char *const *addresses);
+    /* In place of the back end's, for steps with a foreign one among them. DG_CALLBACK ends the run. */
+    dg_status (*capture)(void *context, dg_enqueue *enqueue, void *steps, dg_captured *captured,
+                         dg_error *error);
+    dg_status (*replay)(void *context, void *handle);
+} dg_foreign_runner;
 
 typedef struct {
     char *const *inputs;
-    char *const *outputs;
+    char *const *outputs; /* on the program's device */
     char *arena;
-    /* Runs a foreign step. `addresses` are those of its inputs and then of its results. */
-    dg_status (*run_foreign)(void *context, const dg_graph *graph, const dg_program_step *step,
-                             char *const *addresses);
+    const dg_foreign_runner *foreign;
     void *context;
+    dg_error *capture_failure; /* filled if a capture fails; the run itself goes on without one */
 } dg_binding;
 
-/* DG_MISMATCH if a check failed. After any failure the inputs are as they were. */
+/* DG_MISMATCH if a check failed. After that, or any failure on the host, the inputs are as they were. On a
+ * device the run is only queued, between a begin_turn and an end_turn on the arena. */
 dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error);
 
 #endif

@@ -5,18 +5,21 @@
 
 #include "graph/memory_plan.h"
 #include "graph/passes/passes.h"
-#include "graph/program.h"
+#include "graph/program_parts.h"
 
 typedef struct {
     dg_value owner;    /* the node whose buffer this one lies in */
     dg_value last_use; /* of this node or of a view of it */
     bool assigned;
+    bool skewed;       /* an input whose own address is not aligned */
     dg_operand buffer; /* until memory is planned, the index of an arena buffer is that of its lifetime */
 } placement;
 
 typedef struct {
     dg_program *program;
     const dg_graph *graph;
+    const dg_region *regions;
+    int64_t num_inputs; /* up to the last that is used */
     placement *nodes;
     DG_LIST(dg_lifetime) lifetimes;
     dg_error *error;
@@ -50,9 +53,14 @@ static dg_status find_owners(builder *b) {
         b->nodes[value].owner = shares ? b->nodes[node->inputs[0]].owner : value;
         if (node->op == DG_OP_INPUT) {
             assign(b, value, DG_IN_INPUT, node->attrs.index);
+            b->nodes[value].skewed = !dg_is_aligned(b->regions[node->attrs.index].address);
+            b->num_inputs = dg_max(b->num_inputs, node->attrs.index + 1);
         } else if (node->op == DG_OP_CONSTANT) {
             assign(b, value, DG_IN_CONSTANT, value);
-            b->program->constant_bytes += node->constant->bytes;
+            const bool packed = !dg_is_host(graph->backend);
+            b->nodes[value].buffer.offset = packed ? b->program->constant_bytes : 0;
+            b->program->constant_bytes +=
+                dg_round_up(node->constant->bytes, packed ? graph->backend->alignment : 1);
         } else if (node->op == DG_OP_OUTPUT) {
             assign(b, node->inputs[0], DG_IN_OUTPUT, b->program->outputs.count);
             if (!DG_APPEND(b->program->outputs, (dg_program_output){.layout = node->view}))
@@ -60,6 +68,17 @@ static dg_status find_owners(builder *b) {
         }
     }
     return DG_OK;
+}
+
+/* Whatever the caller's address, an argument that is copied in lies aligned. Arguments are in graph order. */
+static void straighten_copied_arguments(builder *b) {
+    const dg_program *program = b->program;
+    for (int64_t i = 0, value = 0; i < program->arguments.count; i++) {
+        const dg_operand *buffer = &b->nodes[value].buffer;
+        while (buffer->space != DG_IN_INPUT || buffer->index != program->arguments.items[i].index)
+            buffer = &b->nodes[++value].buffer;
+        b->nodes[value].skewed &= program->arguments.items[i].anchor < 0;
+    }
 }
 
 static dg_status begin_step(builder *b, dg_value value, int num_inputs) {
@@ -90,7 +109,29 @@ static dg_status add_value(builder *b, dg_value value, const dg_layout *layout) 
             new_temporary(b, dg_bytes(&dg_node_at(b->graph, b->nodes[value].owner)->layout), &owner->buffer));
     owner->assigned = true;
     return add_operand(b, (dg_operand){owner->buffer.space, owner->buffer.index,
-                                       layout->offset * dg_itemsize(layout->dtype)});
+                                       owner->buffer.offset + layout->offset * dg_itemsize(layout->dtype)});
+}
+
+static bool lies_aligned(const builder *b, dg_value value, const dg_layout *layout) {
+    return !b->nodes[b->nodes[value].owner].skewed &&
+           dg_is_aligned((uintptr_t)(layout->offset * dg_itemsize(layout->dtype)));
+}
+
+static dg_status prepare(const builder *b, const dg_node *work, dg_value target, dg_kernel **kernel) {
+    dg_layout *inputs = dg_graph_layouts(b->graph, work->num_inputs, work->inputs);
+    bool *aligned = dg_zeroed(work->num_inputs + 1, sizeof *aligned);
+    dg_status status = inputs && aligned ? DG_OK : DG_OUT_OF_MEMORY(b->error);
+    if (status == DG_OK) {
+        for (int i = 0; i < work->num_inputs; i++)
+            aligned[i] = lies_aligned(b, work->inputs[i], &inputs[i]);
+        aligned[work->num_inputs] = lies_aligned(b, target, &work->layout);
+        const dg_step step = {work->op, work->attrs,  work->chain, work->num_inputs,
+                              inputs,   work->layout, aligned};
+        status = b->graph->backend->prepare(b->graph->backend, &step, kernel, b->error);
+    }
+    free(inputs);
+    free(aligned);
+    return status;
 }
 
 static dg_status add_values(builder *b, int count, const dg_value *values) {
@@ -106,14 +147,8 @@ static dg_status add_kernel(builder *b, dg_value value, const dg_node *work, dg_
     DG_TRY(begin_step(b, value, work->num_inputs));
     DG_TRY(add_values(b, work->num_inputs, work->inputs));
     DG_TRY(add_value(b, target, &work->layout));
-    dg_layout *inputs = dg_graph_layouts(b->graph, work->num_inputs, work->inputs);
-    if (!inputs)
-        return DG_OUT_OF_MEMORY(b->error);
     dg_kernel **kernel = &b->program->steps.items[b->program->steps.count - 1].kernel;
-    const dg_step step = {work->op, work->attrs, work->chain, work->num_inputs, inputs, work->layout};
-    const dg_status status = b->graph->backend->prepare(&step, kernel, b->error);
-    free(inputs);
-    DG_TRY(status);
+    DG_TRY(prepare(b, work, target, kernel));
     dg_operand scratch;
     DG_TRY(new_temporary(b, (*kernel)->scratch_bytes, &scratch));
     return add_operand(b, scratch);
@@ -159,31 +194,77 @@ static dg_status add_steps(builder *b, dg_value value) {
     }
 }
 
+/* ---- What only a device needs ---- */
+
+static dg_status load_kernels(const builder *b) {
+    const dg_program *program = b->program;
+    dg_kernel **kernels = dg_zeroed(program->steps.count, sizeof *kernels);
+    if (!kernels)
+        return DG_OUT_OF_MEMORY(b->error);
+    int64_t count = 0;
+    for (int64_t i = 0; i < program->steps.count; i++)
+        if (program->steps.items[i].kernel)
+            kernels[count++] = program->steps.items[i].kernel;
+    const dg_status status = b->graph->backend->load(b->graph->backend, count, kernels, b->error);
+    free(kernels);
+    return status;
+}
+
+static dg_status upload_constants(const builder *b) {
+    const dg_backend *device = b->graph->backend;
+    dg_program *program = b->program;
+    DG_TRY(device->alloc(device, program->constant_bytes, &program->constants, b->error));
+    char *packed = dg_zeroed(program->constant_bytes, 1);
+    if (!packed)
+        return DG_OUT_OF_MEMORY(b->error);
+    for (dg_value value = 0; value < b->graph->nodes.count; value++) {
+        const dg_node *node = dg_node_at(b->graph, value);
+        if (node->op == DG_OP_CONSTANT)
+            memcpy(packed + b->nodes[value].buffer.offset, node->constant->data,
+                   (size_t)dg_bytes(&node->layout));
+    }
+    const dg_run_of_bytes run = {program->constants->data, packed, program->constant_bytes};
+    const dg_status status = device->upload(device, run, b->error);
+    free(packed);
+    return status == DG_OK ? device->publish(program->constants, b->error) : status;
+}
+
+static dg_status move_to_device(const builder *b) {
+    DG_TRY(load_kernels(b));
+    if (b->program->constant_bytes > 0)
+        DG_TRY(upload_constants(b));
+    b->program->captures = dg_captures_new();
+    return b->program->captures ? DG_OK : DG_OUT_OF_MEMORY(b->error);
+}
+
 static dg_status lower(builder *b) {
     dg_program *program = b->program;
+    const dg_backend *device = b->graph->backend;
     DG_TRY(find_owners(b));
+    DG_TRY(dg_find_arguments(program, b->regions, b->error));
+    straighten_copied_arguments(b);
     for (dg_value value = 0; value < b->graph->nodes.count; value++)
         DG_TRY(add_steps(b, value));
-    DG_TRY(dg_plan_memory(b->lifetimes.items, b->lifetimes.count, &program->arena_bytes, b->error));
+    DG_TRY(dg_plan_memory(b->lifetimes.items, b->lifetimes.count, device->alignment, &program->arena_bytes,
+                          b->error));
     for (int64_t i = 0; i < program->operands.count && b->lifetimes.count > 0; i++) {
         dg_operand *operand = &program->operands.items[i];
         if (operand->space == DG_IN_ARENA)
             operand->offset += b->lifetimes.items[operand->index].offset;
     }
-    program->anchored_bytes = program->arena_bytes;
-    for (int64_t i = 0; i < program->outputs.count; i++) {
-        program->outputs.items[i].anchor = program->anchored_bytes;
-        program->anchored_bytes += dg_round_up(dg_bytes(&program->outputs.items[i].layout), DG_ALIGNMENT);
-    }
-    return DG_OK;
+    DG_TRY(dg_place_anchors(program, b->num_inputs, b->error));
+    return dg_is_host(device) ? DG_OK : move_to_device(b);
 }
 
-dg_status dg_program_build(dg_graph *graph, dg_program *program, dg_error *error) {
+dg_status dg_program_build(dg_graph *graph, const dg_region *regions, dg_program *program, dg_error *error) {
     program->graph = *graph;
     *graph = (dg_graph){.backend = graph->backend};
     DG_TRY(dg_optimize(&program->graph, error));
-    builder b = {
-        program, &program->graph, dg_zeroed(program->graph.nodes.count, sizeof(placement)), {0}, error};
+    builder b = {.program = program,
+                 .graph = &program->graph,
+                 .regions = regions,
+                 .nodes = dg_zeroed(program->graph.nodes.count, sizeof(placement)),
+                 .error = error};
     const dg_status status = b.nodes ? lower(&b) : DG_OUT_OF_MEMORY(error);
     free(b.nodes);
     free(b.lifetimes.items);
@@ -191,11 +272,15 @@ dg_status dg_program_build(dg_graph *graph, dg_program *program, dg_error *error
 }
 
 void dg_program_clear(dg_program *program) {
+    dg_captures_free(program->captures);
     for (int64_t i = 0; i < program->steps.count; i++)
         program->graph.backend->free_kernel(program->steps.items[i].kernel);
+    dg_storage_release(program->constants);
     free(program->steps.items);
     free(program->operands.items);
     free(program->outputs.items);
+    free(program->arguments.items);
+    free(program->write_backs.items);
     dg_graph_clear(&program->graph);
     memset(program, 0, sizeof *program);
 }

@@ -1,9 +1,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "graph/program.h"
+#include "graph/program_parts.h"
 
-enum { FEW_OPERANDS = 32, CHECK_CHUNK = 256 };
+enum { FEW_OPERANDS = 32 };
 
 static char *address_of(const dg_program *program, const dg_binding *binding, const dg_operand *operand) {
     switch (operand->space) {
@@ -14,51 +14,59 @@ static char *address_of(const dg_program *program, const dg_binding *binding, co
     case DG_IN_OUTPUT:
         return binding->outputs[operand->index] + operand->offset;
     default:
+        if (program->constants)
+            return program->constants->data + operand->offset;
         return dg_node_at(&program->graph, (dg_value)operand->index)->constant->data + operand->offset;
     }
 }
 
-static dg_status run_check(const dg_backend *backend, int64_t bytes, char *const *addresses,
+static dg_status run_check(const dg_graph *graph, const dg_node *check, const char *address,
                            dg_error *error) {
-    DG_TRY(backend->synchronize(error));
-    for (int64_t done = 0; done < bytes; done += CHECK_CHUNK) {
-        char copies[2][CHECK_CHUNK];
-        const int64_t size = dg_min(CHECK_CHUNK, bytes - done);
-        for (int i = 0; i < 2; i++)
-            DG_TRY(backend->copy(copies[i], addresses[i] + done, size, error));
-        if (memcmp(copies[0], copies[1], (size_t)size) != 0)
-            return DG_FAIL(error, DG_MISMATCH, "a value that the target reads on the host has changed");
-    }
-    return DG_OK;
+    const dg_backend *device = graph->backend;
+    const int64_t bytes = dg_bytes(&check->layout);
+    char *copy = NULL;
+    dg_status status = DG_OK;
+    if (!dg_is_host(device))
+        status = (copy = dg_zeroed(bytes, 1))
+                     ? device->download(device, (dg_run_of_bytes){copy, address, bytes}, error)
+                     : DG_OUT_OF_MEMORY(error);
+    const char *expected = dg_node_at(graph, check->inputs[1])->constant->data;
+    if (status == DG_OK && memcmp(copy ? copy : address, expected, (size_t)bytes) != 0)
+        status = DG_FAIL(error, DG_MISMATCH, "a value that the target reads on the host has changed");
+    free(copy);
+    return status;
 }
 
-static dg_status run_steps(const dg_program *program, const dg_binding *binding, char **addresses,
-                           dg_error *error) {
+static dg_status run_step(const dg_program *program, const dg_binding *binding, const dg_program_step *step,
+                          char **addresses, dg_error *error) {
     const dg_graph *graph = &program->graph;
-    for (int64_t i = 0; i < program->steps.count; i++) {
-        const dg_program_step *step = &program->steps.items[i];
-        for (int j = 0; j < step->num_operands; j++)
-            addresses[j] = address_of(program, binding, &program->operands.items[step->first_operand + j]);
-        char *const *results = addresses + step->num_inputs;
-        if (step->kernel)
-            DG_TRY(graph->backend->launch(step->kernel, addresses, results[0], results[1], error));
-        else if (dg_node_at(graph, step->node)->op == DG_OP_CHECK)
-            DG_TRY(run_check(graph->backend, dg_bytes(&dg_node_at(graph, step->node)->layout), addresses,
-                             error));
-        else
-            DG_TRY(binding->run_foreign(binding->context, graph, step, addresses));
-    }
-    return DG_OK;
+    for (int j = 0; j < step->num_operands; j++)
+        addresses[j] = address_of(program, binding, &program->operands.items[step->first_operand + j]);
+    char *const *results = addresses + step->num_inputs;
+    if (step->kernel)
+        return graph->backend->launch(step->kernel, addresses, results[0], results[1], error);
+    const dg_node *node = dg_node_at(graph, step->node);
+    return node->op == DG_OP_CHECK ? run_check(graph, node, addresses[0], error)
+                                   : binding->foreign->run(binding->context, graph, step, addresses);
 }
 
-dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error) {
+dg_status dg_run_steps(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
+                       dg_error *error) {
     char *few[FEW_OPERANDS] = {0};
     char **addresses =
         program->widest_step <= FEW_OPERANDS ? few : dg_zeroed(program->widest_step, sizeof(char *));
-    if (!addresses)
-        return DG_OUT_OF_MEMORY(error);
-    const dg_status status = run_steps(program, binding, addresses, error);
+    dg_status status = addresses ? DG_OK : DG_OUT_OF_MEMORY(error);
+    for (int64_t i = first; status == DG_OK && i < end; i++)
+        status = run_step(program, binding, &program->steps.items[i], addresses, error);
     if (addresses != few)
         free(addresses);
     return status;
+}
+
+dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error) {
+    if (dg_is_host(program->graph.backend))
+        return dg_run_steps(program, binding, 0, program->steps.count, error);
+    DG_TRY(dg_copy_in(program, binding, error));
+    DG_TRY(dg_run_captured(program, binding, error));
+    return dg_copy_out(program, binding, error);
 }

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "ops/transfer.h"
+
 /* What one region or storage holds now. */
 typedef struct {
     dg_value value;   /* DG_NO_VALUE for a region that has not been used */
@@ -24,6 +26,7 @@ struct dg_recorder {
     dg_region *regions;
     DG_LIST(record) records; /* the regions' come first */
     DG_LIST(pending_store) stores;
+    dg_attrs rules;
     bool stopped;
     bool refuses_imports;
     dg_give_up_handler *handler;
@@ -40,15 +43,15 @@ void dg_set_current_recorder(dg_recorder *recorder) {
     current = recorder;
 }
 
-dg_recorder *dg_recorder_new(const dg_backend *backend, int64_t num_regions, const dg_region *regions,
+dg_recorder *dg_recorder_new(const dg_backend *host, int64_t num_regions, const dg_region *regions,
                              dg_give_up_handler *handler, void *context) {
     static atomic_ullong last_id;
     dg_recorder *recorder = malloc(sizeof *recorder);
     if (!recorder)
         return NULL;
     *recorder = (dg_recorder){.id = ++last_id,
-                              .witness = dg_storage_wrap(backend, NULL, 0, NULL, NULL),
-                              .graph = {.backend = backend},
+                              .witness = dg_storage_wrap(host, NULL, 0, NULL, NULL),
+                              .graph = {.backend = host},
                               .num_regions = num_regions,
                               .regions = dg_zeroed(num_regions, sizeof *regions),
                               .handler = handler,
@@ -96,6 +99,23 @@ static dg_value checked(dg_recorder *recorder, dg_value value) {
     return value;
 }
 
+void dg_record_device(dg_recorder *recorder, const dg_backend *device) {
+    if (!is_live(recorder) || dg_is_host(device))
+        return;
+    if (!dg_is_host(recorder->graph.backend) && recorder->graph.backend != device)
+        dg_give_up(recorder, "unsupported", "it uses more than one GPU");
+    recorder->graph.backend = device;
+}
+
+const dg_backend *dg_recorded_device(const dg_recorder *recorder) {
+    return recorder->graph.backend;
+}
+
+void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules) {
+    if (is_live(recorder))
+        recorder->rules = *rules;
+}
+
 /* ---- Finding a tensor's memory ---- */
 
 static int64_t region_holding(const dg_recorder *recorder, const dg_tensor *tensor) {
@@ -131,6 +151,7 @@ static record *find(dg_recorder *recorder, const dg_tensor *tensor, dg_layout *l
     *layout = tensor->layout;
     layout->offset = distance / itemsize;
     if (index < recorder->num_regions && found->value == DG_NO_VALUE) {
+        dg_record_device(recorder, recorder->regions[index].backend);
         found->layout = dg_flat(layout->dtype, recorder->regions[index].bytes / itemsize);
         const dg_node input = {.op = DG_OP_INPUT, .attrs = {.index = index}, .layout = found->layout};
         found->value = found->input = checked(recorder, dg_graph_add(&recorder->graph, &input));
@@ -146,9 +167,7 @@ static dg_value constant_copy(dg_recorder *recorder, const dg_tensor *tensor) {
     dg_graph *graph = &recorder->graph;
     dg_tensor copy = {.layout = dg_row_major(&tensor->layout)};
     dg_value value = DG_NO_VALUE;
-    if (dg_allocate(graph->backend, &copy, &graph->error) == DG_OK &&
-        dg_run_op(DG_OP_CAST, &(dg_attrs){.dtype = copy.layout.dtype}, 1, tensor, &copy, &graph->error) ==
-            DG_OK)
+    if (dg_transfer_new(graph->backend->host, &copy, tensor, &graph->error) == DG_OK)
         value = dg_graph_constant(graph, &copy);
     dg_storage_release(copy.storage);
     return checked(recorder, value);
@@ -185,6 +204,7 @@ static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
 }
 
 static void add_record(dg_recorder *recorder, dg_storage *storage, record memory) {
+    dg_record_device(recorder, storage->backend);
     storage->recording = recorder->id;
     storage->record = recorder->records.count;
     if (storage->data && storage->bytes && !memory.imported && !storage->witness)
@@ -252,8 +272,12 @@ static dg_value *read_all(dg_recorder *recorder, int count, const dg_tensor *ten
 void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,
                   const dg_tensor *result) {
     dg_value *values = is_live(recorder) ? read_all(recorder, count, inputs) : NULL;
-    if (values)
-        define(recorder, result, dg_graph_op(&recorder->graph, op, attrs, count, values));
+    if (!values)
+        return;
+    dg_attrs ruled = *attrs;
+    ruled.tf32 = (op == DG_OP_MATMUL || op == DG_OP_CONV2D) && recorder->rules.tf32;
+    ruled.asserts = op == DG_OP_GATHER && recorder->rules.asserts;
+    define(recorder, result, dg_graph_op(&recorder->graph, op, &ruled, count, values));
     free(values);
 }
 
@@ -271,6 +295,9 @@ void dg_record_literal(dg_recorder *recorder, const dg_tensor *tensor) {
 void dg_record_import(dg_recorder *recorder, const dg_tensor *tensor) {
     if (!is_live(recorder) || dg_numel(&tensor->layout) == 0 || region_holding(recorder, tensor) >= 0)
         return;
+    if (!dg_is_host(tensor->storage->backend))
+        dg_give_up(recorder, "unknown-tensor",
+                   "it imports GPU memory that is neither an argument's nor a weight's");
     if (recorder->refuses_imports)
         dg_give_up(recorder, "escape",
                    "it makes a tensor from host data that may come from a NumPy argument");
@@ -291,7 +318,7 @@ void dg_record_check(dg_recorder *recorder, const dg_tensor *tensor, const dg_te
     checked(recorder, dg_graph_structure(graph, DG_OP_CHECK, 0, value, dg_graph_constant(graph, seen), NULL));
 }
 
-void dg_record_foreign(dg_recorder *recorder, int64_t index, int num_inputs, int num_results,
+void dg_record_foreign(dg_recorder *recorder, const dg_attrs *attrs, int num_inputs, int num_results,
                        const dg_tensor *tensors) {
     dg_value *values = is_live(recorder) ? read_all(recorder, num_inputs, tensors) : NULL;
     if (!values)
@@ -299,8 +326,7 @@ void dg_record_foreign(dg_recorder *recorder, int64_t index, int num_inputs, int
     dg_graph *graph = &recorder->graph;
     for (int i = 0; i < num_inputs; i++)
         values[i] = dg_graph_structure(graph, DG_OP_ARRANGE, 0, values[i], DG_NO_VALUE, &tensors[i].layout);
-    const dg_node call = {
-        .op = DG_OP_FOREIGN, .num_inputs = num_inputs, .inputs = values, .attrs = {.index = index}};
+    const dg_node call = {.op = DG_OP_FOREIGN, .num_inputs = num_inputs, .inputs = values, .attrs = *attrs};
     dg_value step = checked(recorder, dg_graph_add(graph, &call));
     free(values);
     for (int i = 0; i < num_results; i++) {
@@ -354,6 +380,10 @@ bool dg_region_was_written(const dg_recorder *recorder, int64_t region) {
 
 int64_t dg_surviving_storages(const dg_recorder *recorder) {
     return recorder->witness->references - 1;
+}
+
+const dg_region *dg_recorded_regions(const dg_recorder *recorder) {
+    return recorder->regions;
 }
 
 bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph) {

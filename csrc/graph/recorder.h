@@ -10,17 +10,11 @@
 
 #include "graph/graph.h"
 
-/* A run of the caller's memory: an argument or a weight, or several that overlap. */
-typedef struct {
-    uintptr_t address;
-    int64_t bytes;
-} dg_region;
-
 typedef struct dg_recorder dg_recorder;
 typedef void dg_give_up_handler(void *context, const char *reason, const char *message);
 
 /* `regions` are sorted and disjoint; region i is the graph's input i. NULL if memory ran out. */
-dg_recorder *dg_recorder_new(const dg_backend *backend, int64_t num_regions, const dg_region *regions,
+dg_recorder *dg_recorder_new(const dg_backend *host, int64_t num_regions, const dg_region *regions,
                              dg_give_up_handler *handler, void *context);
 void dg_recorder_free(dg_recorder *recorder);
 
@@ -30,6 +24,13 @@ void dg_set_current_recorder(dg_recorder *recorder);
 
 /* Every function from here on accepts a NULL recorder, or one that gave up, and then does nothing. */
 void dg_give_up(dg_recorder *recorder, const char *reason, const char *message);
+
+/* The program will run on the one device, other than the host, that the call uses. The recorder notes the
+ * devices of the tensors that it is shown; this is for those that symbolic ones stand for. */
+void dg_record_device(dg_recorder *recorder, const dg_backend *device);
+const dg_backend *dg_recorded_device(const dg_recorder *recorder);
+/* From now on, gives the ops that have such attributes the `tf32` and `asserts` of `rules`. */
+void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules);
 
 /* `result` is new and dense. */
 void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,
@@ -45,7 +46,7 @@ void dg_refuse_imports(dg_recorder *recorder);
 /* The host read `tensor` and saw `seen`, which is row-major and never written again. */
 void dg_record_check(dg_recorder *recorder, const dg_tensor *tensor, const dg_tensor *seen);
 /* `tensors` are the step's inputs and then its results, which are new and dense. */
-void dg_record_foreign(dg_recorder *recorder, int64_t index, int num_inputs, int num_results,
+void dg_record_foreign(dg_recorder *recorder, const dg_attrs *attrs, int num_inputs, int num_results,
                        const dg_tensor *tensors);
 void dg_record_output(dg_recorder *recorder, int64_t index, const dg_tensor *tensor);
 
@@ -61,6 +62,9 @@ bool dg_region_was_written(const dg_recorder *recorder, int64_t region);
 
 /* How many of the storages that were made during the recording, and hold data, are still alive. */
 int64_t dg_surviving_storages(const dg_recorder *recorder);
+
+/* Lives as long as the recorder. */
+const dg_region *dg_recorded_regions(const dg_recorder *recorder);
 
 /* Ends the recording and moves its graph out. False if the recorder gave up. */
 bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph);

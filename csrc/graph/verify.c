@@ -37,6 +37,8 @@ static const char *check_structure(const dg_graph *graph, dg_value value, const 
         return first->op == DG_OP_FOREIGN && node->inputs[0] + 1 + node->attrs.index == value ? NULL
                                                                                               : "is astray";
     case DG_OP_CHECK:
+        if (dg_node_at(graph, node->inputs[1])->op != DG_OP_CONSTANT)
+            return "does not compare with a constant";
         return same_type(&inputs[0], &inputs[1]) ? NULL : "compares unlike values";
     case DG_OP_OUTPUT:
         if (graph->placed && !dg_same_strides(&inputs[0], &node->view))
@@ -51,7 +53,7 @@ static const char *check_structure(const dg_graph *graph, dg_value value, const 
 }
 
 static const char *check_computation(const dg_node *node, const dg_layout *inputs) {
-    const dg_step step = {node->op, node->attrs, node->chain, node->num_inputs, inputs, node->layout};
+    const dg_step step = {node->op, node->attrs, node->chain, node->num_inputs, inputs, node->layout, NULL};
     const int own = node->op == DG_OP_FUSED ? 0 : dg_step_own_inputs(&step);
     dg_layout values[DG_MAX_CHAIN_INPUTS + DG_MAX_LINKS];
     dg_error ignored;

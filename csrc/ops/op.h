@@ -6,8 +6,10 @@
  *   REDUCE       Over the bit set `axes`, which stay in the result with size 1. Argmax counts row-major.
  *   SCAN, SOFTMAX  Along `axis`.
  *   NORM         Zero mean and unit variance, with `eps` and no affine part: over the axes from `axis` on,
- *                or over each of the `groups` of a [N, C, ...] tensor.
- *   MATMUL       [..., M, K] x [..., K, N], with equal leading axes.
+ *                or over each of the `groups` of a [N, C, ...] tensor. With `widens`, half operands give
+ *                float32.
+ *   MATMUL       [..., M, K] x [..., K, N], with equal leading axes. With `tf32`, here and in CONV, a GPU
+ *                may round float32 operands to TF32.
  *   CONV         [N, C, H, W] with [O, C / groups, KH, KW]; `stride`, `padding`, `dilation`, `groups`.
  *   ATTENTION    Query [B, H, L, D], key [B, G, S, D], value [B, G, S, E] with G dividing H, and perhaps an
  *                additive mask [B, H, L, S]; `scale`, `causal`. A query that sees no key gives zeros.
@@ -15,7 +17,8 @@
  *                `count_padding`.
  *   RESIZE       [N, C, H, W] to `size`. `step` is source pixels per result pixel, or 0 to derive it from
  *                the sizes; `align_corners`.
- *   GATHER       torch.gather along `axis`. With `wrap`, negative indices count from the end.
+ *   GATHER       torch.gather along `axis`. With `wrap`, negative indices count from the end. With
+ *                `asserts`, a bad index on a GPU is a device-side assertion, as it is in torch.
  *   CAT          Along `axis`.
  *   STRUCTURE    Described in graph/graph.h. No back end sees these. */
 #ifndef DG_OPS_OP_H

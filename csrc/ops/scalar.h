@@ -1,5 +1,5 @@
-/* The helpers that the op table's formulas call, for T = float, double and int64_t. Signed arithmetic wraps
- * (the build passes -fwrapv), as torch's does.
+/* The helpers that the op table's formulas call on a CPU, for T = float, double and int64_t. Signed
+ * arithmetic wraps (the build passes -fwrapv), as torch's does.
  *
  * The float32 exp, tanh and erf are free of branches and calls, so that loops over them vectorise. Their
  * polynomials are minimax fits with errors below 2e-8, which leaves rounding as the main error. */
@@ -11,6 +11,7 @@
 #include "core/convert.h"
 
 #define DG_INLINE static inline __attribute__((always_inline))
+#include "ops/exact.h"
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define DG_MULADD(a, b, c) __builtin_fmaf(a, b, c)
@@ -90,59 +91,6 @@ DG_INLINE double dg_normal_cdf_f64(double x) {
     return erfc(x * -0.7071067811865476) / 2;
 }
 
-/* Floor division and the remainder are Python's // and %: the remainder takes the divisor's sign. */
-#define DG_ROUNDED_DIVISION(T, suffix, fmod, floor, trunc, copysign)                  \
-    DG_INLINE T dg_trunc_divide_##suffix(T a, T b) {                                  \
-        return trunc(a / b);                                                          \
-    }                                                                                 \
-    DG_INLINE T dg_remainder_##suffix(T a, T b) {                                     \
-        const T rest = fmod(a, b);                                                    \
-        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                  \
-    }                                                                                 \
-    DG_INLINE T dg_floor_divide_##suffix(T a, T b) {                                  \
-        if (b == 0)                                                                   \
-            return a / b;                                                             \
-        const T rest = fmod(a, b);                                                    \
-        const T whole = (a - rest) / b - (T)(rest != 0 && (rest < 0) != (b < 0));     \
-        const T below = floor(whole);                                                 \
-        return whole == 0 ? copysign(0, a / b) : below + (T)(whole - below > (T)0.5); \
-    }
-DG_ROUNDED_DIVISION(float, f32, fmodf, floorf, truncf, copysignf)
-DG_ROUNDED_DIVISION(double, f64, fmod, floor, trunc, copysign)
-
-/* A divisor of 0 is reported by the back end, and -1 would trap on the lowest integer. */
-DG_INLINE int64_t dg_remainder_i64(int64_t a, int64_t b) {
-    const int64_t rest = b == 0 || b == -1 ? 0 : a % b;
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-DG_INLINE int64_t dg_floor_divide_i64(int64_t a, int64_t b) {
-    if (b == 0 || b == -1)
-        return a * b;
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-
-DG_INLINE int64_t dg_trunc_divide_i64(int64_t a, int64_t b) {
-    return b == 0 || b == -1 ? a * b : a / b;
-}
-
-DG_INLINE int64_t dg_pow_i64(int64_t base, int64_t exponent) {
-    if (exponent < 0)
-        return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
-    int64_t result = 1;
-    for (; exponent; exponent >>= 1, base *= base)
-        result *= exponent & 1 ? base : 1;
-    return result;
-}
-
-DG_INLINE int64_t dg_abs_i64(int64_t a) {
-    return a < 0 ? -a : a;
-}
-
-DG_INLINE int64_t dg_whole_i64(int64_t a) {
-    return a;
-}
-
 // clang-format off
 #define DG_BY_FLOAT(a, f32, f64)     _Generic((a), float: f32, double: f64)
 #define DG_BY_TYPE(a, f32, f64, i64) _Generic((a), float: f32, double: f64, int64_t: i64)
@@ -163,11 +111,6 @@ DG_INLINE int64_t dg_whole_i64(int64_t a) {
 #define dg_remainder(a, b)    DG_BY_TYPE(a, dg_remainder_f32, dg_remainder_f64, dg_remainder_i64)(a, b)
 #define dg_floor_divide(a, b) DG_BY_TYPE(a, dg_floor_divide_f32, dg_floor_divide_f64, dg_floor_divide_i64)(a, b)
 #define dg_trunc_divide(a, b) DG_BY_TYPE(a, dg_trunc_divide_f32, dg_trunc_divide_f64, dg_trunc_divide_i64)(a, b)
-
-/* These keep a NaN on either side. */
-#define dg_maximum(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
-#define dg_minimum(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
-#define dg_relu6(a)      ((a) < 0 ? 0 : (a) > 6 ? 6 : (a))
 // clang-format on
 
 #endif

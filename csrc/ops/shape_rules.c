@@ -93,6 +93,10 @@ static dg_status along_axis_rule(const call *c, dg_layout *result) {
 }
 
 static dg_status norm_rule(const call *c, dg_layout *result) {
+    if (c->attrs->widens && !dg_is_half(result->dtype))
+        return DG_FAIL(c->error, DG_BAD_TYPE, "%s: only half types can be widened", c->name);
+    if (c->attrs->widens)
+        result->dtype = DG_FLOAT32;
     if (c->op == DG_OP_LAYER_NORM)
         return need_axis(c);
     if (result->rank >= 2 && c->attrs->groups > 0 && result->shape[1] % c->attrs->groups == 0)

@@ -1,6 +1,5 @@
 #include "ops/step.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 dg_chain dg_chain_of(dg_op op, dg_dtype dtype) {
@@ -18,27 +17,27 @@ int dg_step_own_inputs(const dg_step *step) {
 }
 
 dg_status dg_allocate(const dg_backend *backend, dg_tensor *tensor, dg_error *error) {
-    const int64_t bytes = dg_bytes(&tensor->layout);
-    void *memory = backend->alloc(bytes);
     tensor->layout.offset = 0;
-    tensor->storage = memory ? dg_storage_wrap(backend, memory, bytes, backend->release, memory) : NULL;
-    if (!tensor->storage)
-        return DG_FAIL(error, DG_NO_MEMORY, "cannot allocate %" PRId64 " bytes for a %s tensor of shape %s",
-                       bytes, dg_dtype_name(tensor->layout.dtype), dg_shape_text(&tensor->layout).text);
-    return DG_OK;
+    tensor->storage = NULL;
+    const dg_status status = backend->alloc(backend, dg_bytes(&tensor->layout), &tensor->storage, error);
+    if (status == DG_NO_MEMORY)
+        dg_error_add(error, ", for a %s tensor of shape %s", dg_dtype_name(tensor->layout.dtype),
+                     dg_shape_text(&tensor->layout).text);
+    return status;
 }
 
 static dg_status launch_once(const dg_backend *backend, const dg_step *step, char *const *inputs,
                              char *output, dg_error *error) {
     dg_kernel *kernel = NULL;
-    DG_TRY(backend->prepare(step, &kernel, error));
-    char *scratch = kernel->scratch_bytes ? backend->alloc(kernel->scratch_bytes) : NULL;
-    const dg_status status =
-        kernel->scratch_bytes && !scratch
-            ? DG_FAIL(error, DG_NO_MEMORY, "%s: cannot allocate %" PRId64 " bytes of working memory",
-                      dg_ops[step->op].name, kernel->scratch_bytes)
-            : backend->launch(kernel, inputs, output, scratch, error);
-    backend->release(scratch);
+    dg_storage *scratch = NULL;
+    DG_TRY(backend->prepare(backend, step, &kernel, error));
+    dg_status status = backend->load ? backend->load(backend, 1, &kernel, error) : DG_OK;
+    if (status == DG_OK && kernel->scratch_bytes &&
+        (status = backend->alloc(backend, kernel->scratch_bytes, &scratch, error)) == DG_NO_MEMORY)
+        dg_error_add(error, ", for %s to work in", dg_ops[step->op].name);
+    if (status == DG_OK)
+        status = backend->launch(kernel, inputs, output, scratch ? scratch->data : NULL, error);
+    dg_storage_release(scratch);
     backend->free_kernel(kernel);
     return status;
 }
@@ -47,17 +46,19 @@ dg_status dg_run_op(dg_op op, const dg_attrs *attrs, int count, const dg_tensor 
                     const dg_tensor *output, dg_error *error) {
     if (dg_numel(&output->layout) == 0)
         return DG_OK;
-    dg_layout *layouts = malloc((size_t)count * (sizeof(dg_layout) + sizeof(char *)));
+    dg_layout *layouts = malloc((size_t)(count + 1) * (sizeof(dg_layout) + sizeof(char *) + sizeof(bool)));
     if (!layouts)
         return DG_OUT_OF_MEMORY(error);
-    char **addresses = (char **)(layouts + count);
-    for (int i = 0; i < count; i++) {
-        layouts[i] = inputs[i].layout;
-        addresses[i] = dg_tensor_data(&inputs[i]);
+    char **addresses = (char **)(layouts + count + 1);
+    bool *aligned = (bool *)(addresses + count + 1);
+    for (int i = 0; i <= count; i++) {
+        const dg_tensor *operand = i < count ? &inputs[i] : output;
+        layouts[i] = operand->layout;
+        addresses[i] = dg_tensor_data(operand);
+        aligned[i] = dg_is_aligned((uintptr_t)addresses[i]);
     }
-    const dg_step step = {op, *attrs, NULL, count, layouts, output->layout};
-    const dg_status status =
-        launch_once(output->storage->backend, &step, addresses, dg_tensor_data(output), error);
+    const dg_step step = {op, *attrs, NULL, count, layouts, output->layout, aligned};
+    const dg_status status = launch_once(output->storage->backend, &step, addresses, addresses[count], error);
     free(layouts);
     return status;
 }

@@ -34,7 +34,13 @@ typedef struct {
     int num_inputs;
     const dg_layout *inputs; /* any strides; offsets are ignored, since addresses include them */
     dg_layout output;        /* any strides that repeat no element; never empty */
+    const bool *aligned;     /* for each input and then the output: its address will pass dg_is_aligned */
 } dg_step;
+
+/* Whether a kernel can use its widest loads there. */
+static inline bool dg_is_aligned(uintptr_t address) {
+    return address % 16 == 0;
+}
 
 /* How many of a step's inputs belong to its op rather than to its epilogue. */
 int dg_step_own_inputs(const dg_step *step);
@@ -44,22 +50,59 @@ typedef struct {
     int64_t scratch_bytes;
 } dg_kernel;
 
+typedef struct {
+    char *to;
+    const char *from;
+    int64_t bytes;
+} dg_run_of_bytes;
+
+/* Queues the work that is to be captured. */
+typedef dg_status dg_enqueue(void *context, dg_error *error);
+
+/* Captured work. Discarding it waits for nothing, and is safe while it runs. */
+typedef struct {
+    void *handle;
+    void (*discard)(void *handle);
+} dg_captured;
+
+/* One per device. A device other than the host queues its work on the calling thread's stream. */
 struct dg_backend {
     const char *name;
-    /* Aligned to DG_ALIGNMENT; NULL if there is no room. */
-    void *(*alloc)(int64_t bytes);
-    void (*release)(void *memory);
-    /* Between this device and the host, in either direction, complete on return. */
-    dg_status (*copy)(void *to, const void *from, int64_t bytes, dg_error *error);
+    const dg_backend *host; /* the CPU's, which is its own */
+    int64_t alignment;      /* of what it allocates, and of the scratch memory that it needs */
+    dg_status (*alloc)(const dg_backend *self, int64_t bytes, dg_storage **storage, dg_error *error);
     /* Picks a kernel from shapes alone. The caller passes the result to `free_kernel`. */
-    dg_status (*prepare)(const dg_step *step, dg_kernel **kernel, dg_error *error);
+    dg_status (*prepare)(const dg_backend *self, const dg_step *step, dg_kernel **kernel, dg_error *error);
     void (*free_kernel)(dg_kernel *kernel);
     /* Never allocates or waits for the device; one kernel may be launched from several threads at once. The
      * output overlaps no input, unless the step is elementwise and the two are laid out alike. */
     dg_status (*launch)(const dg_kernel *kernel, char *const *inputs, char *output, char *scratch,
                         dg_error *error);
-    dg_status (*synchronize)(dg_error *error);
+
+    /* The host has none of the rest. */
+
+    /* Must precede the first launch of each. Kernels that are loaded together are compiled together. */
+    dg_status (*load)(const dg_backend *self, int64_t count, dg_kernel *const *kernels, dg_error *error);
+    /* The host's memory is free again on return. */
+    dg_status (*upload)(const dg_backend *self, dg_run_of_bytes run, dg_error *error);
+    /* Waits for the stream. Fails if a kernel has met a bad index or divisor since the last such report. */
+    dg_status (*download)(const dg_backend *self, dg_run_of_bytes run, dg_error *error);
+    /* Within the device, in as few launches as it can. Runs may overlap only where they agree. */
+    dg_status (*copy)(const dg_backend *self, int64_t count, const dg_run_of_bytes *runs, dg_error *error);
+    /* Around each use of memory from `alloc` that streams take turns in: each turn waits for the last. */
+    dg_status (*begin_turn)(dg_storage *storage, dg_error *error);
+    dg_status (*end_turn)(dg_storage *storage, dg_error *error);
+    /* For memory from `alloc` that is never written again: lets any stream read it, until its release. */
+    dg_status (*publish)(dg_storage *storage, dg_error *error);
+    /* Runs nothing. Each kernel must have been launched before. A failure leaves no trace. */
+    dg_status (*capture)(const dg_backend *self, dg_enqueue *enqueue, void *context, dg_captured *captured,
+                         dg_error *error);
+    dg_status (*replay)(void *handle, dg_error *error);
 };
+
+static inline bool dg_is_host(const dg_backend *backend) {
+    return backend == backend->host;
+}
 
 /* Gives `tensor` a new storage that fits its layout, and hands over the reference. */
 dg_status dg_allocate(const dg_backend *backend, dg_tensor *tensor, dg_error *error);

@@ -98,6 +98,10 @@
     X(ceil_mode,     int64_t, 1) \
     X(count_padding, int64_t, 1) \
     X(align_corners, int64_t, 1) \
+    X(widens,        int64_t, 1) \
+    X(tf32,           int64_t, 1) \
+    X(asserts,       int64_t, 1) \
+    X(capturable,    int64_t, 1) \
     X(size,          int64_t, 2) \
     X(stride,        int64_t, 2) \
     X(padding,       int64_t, 2) \

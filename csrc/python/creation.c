@@ -63,31 +63,15 @@ PyObject *dg_as_operand(const char *op, PyObject *object, dg_dtype dtype) {
     return found < 0 ? NULL : found ? dg_scalar_tensor(scalar, dtype) : dg_as_tensor(op, object);
 }
 
-PyObject *dg_filled(const dg_layout *layout, dg_scalar value) {
-    const dg_layout dense = dg_row_major(layout);
-    PyObject *result = dg_scalar_tensor(value, layout->dtype);
-    Py_XSETREF(result, dg_copied(result, &dense));
-    return result;
-}
-
-int dg_parse_device(PyObject *object, void *unused) {
-    (void)unused;
-    if (object == Py_None ||
-        (PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, "cpu") == 0))
-        return 1;
-    PyErr_Format(PyExc_ValueError, "there is no device %R; this version of dsgraph runs on 'cpu' only",
-                 object);
-    return 0;
-}
-
 static PyObject *tensor_function(PyObject *module, PyObject *args, PyObject *kwargs) {
     (void)module;
     PyObject *data = NULL;
     dg_dtype dtype = DG_NUM_DTYPES;
+    const dg_backend *device = &dg_cpu_backend;
     int requires_grad = 0;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O&O&p:tensor",
                                      (char *[]){"data", "dtype", "device", "requires_grad", NULL}, &data,
-                                     dg_parse_dtype, &dtype, dg_parse_device, NULL, &requires_grad))
+                                     dg_parse_dtype, &dtype, dg_parse_device, &device, &requires_grad))
         return NULL;
     if (requires_grad)
         return PyErr_Format(PyExc_NotImplementedError, "tensor: this version of dsgraph has no autograd");
@@ -96,26 +80,32 @@ static PyObject *tensor_function(PyObject *module, PyObject *args, PyObject *kwa
         return NULL;
     dg_layout layout = dg_dense_like(&dg_tensor_of(result)->layout);
     layout.dtype = dtype == DG_NUM_DTYPES ? layout.dtype : dtype;
-    Py_SETREF(result, dg_copied(result, &layout));
+    Py_SETREF(result, dg_copied_to(result, device, &layout));
     return result;
 }
 
-static PyObject *filled_checked(const char *op, const dg_layout *layout, dg_scalar value) {
+static PyObject *filled(const char *op, const dg_backend *device, const dg_layout *layout, dg_scalar value) {
     dg_error error;
     if (layout->rank < 0)
         return NULL;
-    return dg_check_shape(op, layout, &error) == DG_OK ? dg_filled(layout, value) : dg_raise(&error);
+    if (dg_check_shape(op, layout, &error) != DG_OK)
+        return dg_raise(&error);
+    const dg_layout dense = dg_row_major(layout);
+    PyObject *result = dg_scalar_tensor(value, layout->dtype);
+    Py_XSETREF(result, dg_copied_to(result, device, &dense));
+    return result;
 }
 
 static PyObject *filled_with_integer(const char *op, PyObject *args, PyObject *kwargs, int64_t value) {
     dg_layout layout = {.dtype = DG_FLOAT32};
+    const dg_backend *device = &dg_cpu_backend;
     PyObject *none = PyTuple_New(0);
     const bool parsed =
         none && PyArg_ParseTupleAndKeywords(none, kwargs, "|$O&O&", (char *[]){"dtype", "device", NULL},
-                                            dg_parse_dtype, &layout.dtype, dg_parse_device, NULL);
+                                            dg_parse_dtype, &layout.dtype, dg_parse_device, &device);
     Py_XDECREF(none);
     layout.rank = parsed ? dg_parse_spread_ints(op, args, layout.shape) : -1;
-    return filled_checked(op, &layout, (dg_scalar){DG_INTEGERS, value, 0});
+    return filled(op, device, &layout, (dg_scalar){DG_INTEGERS, value, 0});
 }
 
 static PyObject *zeros_function(PyObject *module, PyObject *args, PyObject *kwargs) {
@@ -131,18 +121,19 @@ static PyObject *ones_function(PyObject *module, PyObject *args, PyObject *kwarg
 static PyObject *full_function(PyObject *module, PyObject *args, PyObject *kwargs) {
     (void)module;
     PyObject *size = NULL;
+    const dg_backend *device = &dg_cpu_backend;
     dg_scalar value;
     dg_layout layout = {.dtype = DG_NUM_DTYPES};
     if (!PyArg_ParseTupleAndKeywords(
             args, kwargs, "OO&|$O&O&:full", (char *[]){"size", "fill_value", "dtype", "device", NULL}, &size,
-            parse_number, &value, dg_parse_dtype, &layout.dtype, dg_parse_device, NULL))
+            parse_number, &value, dg_parse_dtype, &layout.dtype, dg_parse_device, &device))
         return NULL;
     layout.dtype = layout.dtype == DG_NUM_DTYPES ? dg_default_dtype(value.kind) : layout.dtype;
     if (dg_out_of_range(value, layout.dtype))
         return PyErr_Format(PyExc_OverflowError, "full: %s cannot hold %lld", dg_dtype_name(layout.dtype),
                             (long long)value.integer);
     layout.rank = dg_parse_ints("full", size, layout.shape);
-    return filled_checked("full", &layout, value);
+    return filled("full", device, &layout, value);
 }
 
 /* How many steps lie before the end; negative or NaN if they lead away from it. */
@@ -162,11 +153,12 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
     dg_scalar end = start;
     dg_scalar step = {DG_INTEGERS, 1, 0};
     PyObject *given_end = Py_None;
+    const dg_backend *device = &dg_cpu_backend;
     dg_dtype dtype = DG_NUM_DTYPES;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|OO&$O&O&:arange",
                                      (char *[]){"start", "end", "step", "dtype", "device", NULL},
                                      parse_number, &end, &given_end, parse_number, &step, dg_parse_dtype,
-                                     &dtype, dg_parse_device, NULL))
+                                     &dtype, dg_parse_device, &device))
         return NULL;
     if (given_end != Py_None) {
         start = end;
@@ -193,7 +185,10 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
         dg_scalar_store(value, tensor.layout.dtype,
                         tensor.storage->data + i * dg_itemsize(tensor.layout.dtype));
     }
-    return finish_literal(tensor);
+    PyObject *result = finish_literal(tensor);
+    if (!dg_is_host(device))
+        Py_XSETREF(result, dg_copied_to(result, device, &tensor.layout));
+    return result;
 }
 
 #define CREATOR(name, parameters, doc) \

@@ -1,6 +1,9 @@
 /* Zero-copy exchange through DLPack capsules, versioned and not. */
 #include "python/dlpack.h"
 
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+
 static const uint8_t codes[DG_NUM_DTYPES] = {DL_BOOL,  DL_UINT,   DL_INT,   DL_INT,
                                              DL_FLOAT, DL_BFLOAT, DL_FLOAT, DL_FLOAT};
 
@@ -9,15 +12,21 @@ const char *dg_describe_dlpack(const dl_tensor *tensor, dg_memory *memory) {
     while (dtype < DG_NUM_DTYPES &&
            (codes[dtype] != tensor->code || dg_itemsize((dg_dtype)dtype) * 8 != tensor->bits))
         dtype++;
-    if (tensor->device_type != DL_CPU)
-        return "it is not on the CPU";
+    const bool on_host = tensor->device_type == DL_CPU || tensor->device_type == DL_CUDA_HOST;
+    const dg_backend *device = on_host                          ? &dg_cpu_backend
+                               : tensor->device_type == DL_CUDA ? dg_cuda_backend(tensor->device_id)
+                                                                : NULL;
+    if (!device)
+        return "it is neither on the CPU nor on a CUDA device";
     if (dtype == DG_NUM_DTYPES || tensor->lanes != 1)
         return "its dtype is not one that dsgraph has";
     if (tensor->rank < 0 || tensor->rank > DG_MAX_RANK)
         return "it has more than 8 dimensions";
     dg_layout *layout = &memory->layout;
-    *memory = (dg_memory){
-        (char *)tensor->data + tensor->byte_offset, {(dg_dtype)dtype, tensor->rank, 0, {0}, {0}}, false};
+    *memory = (dg_memory){(char *)tensor->data + tensor->byte_offset,
+                          {(dg_dtype)dtype, tensor->rank, 0, {0}, {0}},
+                          device,
+                          false};
     for (int axis = 0; axis < layout->rank; axis++) {
         layout->shape[axis] = tensor->shape[axis];
         layout->strides[axis] = tensor->strides ? dg_max(tensor->strides[axis], 0) : 0;
@@ -29,8 +38,10 @@ const char *dg_describe_dlpack(const dl_tensor *tensor, dg_memory *memory) {
         return "it has more than 2^48 elements";
     if (!tensor->strides)
         dg_make_dense(layout, NULL);
-    /* Any address will do: weights mapped from a safetensors file are often not even aligned to an element.
+    /* On the CPU any address will do: weights mapped from a safetensors file are often not even aligned so.
      */
+    if (!on_host && (uintptr_t)memory->address % (uintptr_t)dg_itemsize(layout->dtype))
+        return "it is on a GPU, and not aligned to the size of its elements";
     return dg_numel(layout) > 0 && !tensor->data ? "it has no memory" : NULL;
 }
 
@@ -60,6 +71,8 @@ static PyObject *consume(PyObject *capsule) {
                               : dg_describe_dlpack(is_versioned ? &versioned->tensor : managed, &memory);
     if (problem)
         return PyErr_Format(PyExc_BufferError, "from_dlpack: cannot use this tensor: %s", problem);
+    if (!dg_require_device(memory.backend))
+        return NULL;
     memory.read_only = is_versioned && (versioned->flags & DL_READ_ONLY);
     PyCapsule_SetName(capsule, is_versioned ? "used_dltensor_versioned" : "used_dltensor");
     return dg_import(&memory, is_versioned ? release_versioned : release_legacy, managed);
@@ -110,9 +123,10 @@ static PyObject *make_capsule(const dg_tensor *tensor, bool is_versioned, bool i
         return PyErr_NoMemory();
     self->tensor = (dg_tensor){dg_storage_retain(tensor->storage), tensor->layout};
     dg_layout *layout = &self->tensor.layout;
-    const dl_tensor described = {dg_tensor_data(tensor),
-                                 DL_CPU,
-                                 0,
+    const int ordinal = dg_cuda_ordinal(tensor->storage->backend);
+    const dl_tensor described = {ordinal < 0 || dg_numel(layout) ? dg_tensor_data(tensor) : NULL,
+                                 ordinal < 0 ? DL_CPU : DL_CUDA,
+                                 (int32_t)dg_max(ordinal, 0),
                                  layout->rank,
                                  codes[layout->dtype],
                                  (uint8_t)(dg_itemsize(layout->dtype) * 8),
@@ -132,30 +146,64 @@ static PyObject *make_capsule(const dg_tensor *tensor, bool is_versioned, bool i
     return capsule;
 }
 
-static PyObject *dlpack_method(PyObject *self, PyObject *args, PyObject *kwargs) {
-    PyObject *stream = Py_None, *version = Py_None, *device = Py_None;
-    int copy = 0, major = 0, minor = 0, device_type = DL_CPU, device_id = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOp:__dlpack__",
-                                     (char *[]){"stream", "max_version", "dl_device", "copy", NULL}, &stream,
-                                     &version, &device, &copy) ||
-        (version != Py_None && !PyArg_Parse(version, "(ii)", &major, &minor)) ||
-        (device != Py_None && !PyArg_Parse(device, "(ii)", &device_type, &device_id)))
+static PyObject *dlpack_device_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const int ordinal = dg_cuda_ordinal(dg_device_of_tensor(self));
+    return Py_BuildValue("(ii)", ordinal < 0 ? DL_CPU : DL_CUDA, (int)dg_max(ordinal, 0));
+}
+
+/* The protocol's streams: None and 1 are the legacy default stream, which is ours, and -1 asks for no wait.
+ */
+static bool hand_to_stream(PyObject *tensor, PyObject *stream) {
+    const long long handle = stream == Py_None ? 1 : PyLong_AsLongLong(stream);
+    if (handle == -1 && PyErr_Occurred())
+        return false;
+    if (handle < -1 || handle == 0)
+        return PyErr_Format(PyExc_ValueError, "__dlpack__: %lld is no CUDA stream; the default one is 1",
+                            handle);
+    void *waiter = handle > 1 ? PyLong_AsVoidPtr(stream) : NULL;
+    dg_error error;
+    return handle == 1 || dg_cuda_lend(dg_tensor_of(tensor)->storage, waiter, &error) == DG_OK ||
+           dg_raise(&error);
+}
+
+/* The device that the consumer asks for: the tensor's own, or the CPU for a copy. */
+static const dg_backend *export_device(PyObject *self, PyObject *wanted, PyObject *copy) {
+    const dg_backend *own = dg_device_of_tensor(self);
+    int type = 0, id = 0;
+    if (wanted != Py_None && !PyArg_Parse(wanted, "(ii)", &type, &id))
         return NULL;
-    if (device_type != DL_CPU || device_id != 0)
-        return PyErr_Format(PyExc_BufferError, "__dlpack__: cannot export a CPU tensor to device %R", device);
-    if (major < 1 && !copy && dg_tensor_of(self)->storage->read_only)
+    const dg_backend *device = wanted == Py_None           ? own
+                               : type == DL_CUDA           ? dg_cuda_backend(id)
+                               : type == DL_CPU && id == 0 ? own->host
+                                                           : NULL;
+    if (device == own || (device == own->host && copy != Py_False))
+        return device;
+    PyErr_Format(PyExc_BufferError, "__dlpack__: cannot export a tensor on %s to device %R", own->name,
+                 wanted);
+    return NULL;
+}
+
+static PyObject *dlpack_method(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *stream = Py_None, *version = Py_None, *wanted = Py_None, *copy = Py_None;
+    const dg_backend *device = NULL;
+    int major = 0, minor = 0, copies = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOO:__dlpack__",
+                                     (char *[]){"stream", "max_version", "dl_device", "copy", NULL}, &stream,
+                                     &version, &wanted, &copy) ||
+        (version != Py_None && !PyArg_Parse(version, "(ii)", &major, &minor)) ||
+        (copies = PyObject_IsTrue(copy)) < 0 || !(device = export_device(self, wanted, copy)))
+        return NULL;
+    copies |= device != dg_device_of_tensor(self);
+    if (major < 1 && !copies && dg_tensor_of(self)->storage->read_only)
         return PyErr_Format(PyExc_BufferError, "__dlpack__: a read-only tensor needs DLPack 1.0 or later");
     if (!dg_let_escape(self, "a tensor's memory is handed out through DLPack"))
         return NULL;
     const dg_layout dense = dg_dense_like(&dg_tensor_of(self)->layout);
-    PyObject *result = copy ? dg_copied(self, &dense) : Py_NewRef(self);
-    Py_XSETREF(result, result ? make_capsule(dg_tensor_of(result), major >= 1, copy) : NULL);
+    PyObject *result = copies ? dg_copied_to(self, device, &dense) : Py_NewRef(self);
+    const bool ready = result && (dg_is_host(device) || hand_to_stream(result, stream));
+    Py_XSETREF(result, ready ? make_capsule(dg_tensor_of(result), major >= 1, copies) : NULL);
     return result;
-}
-
-static PyObject *dlpack_device_method(PyObject *self, PyObject *unused) {
-    (void)self, (void)unused;
-    return Py_BuildValue("(ii)", DL_CPU, 0);
 }
 
 const dg_method dg_dlpack_methods[] = {

@@ -4,7 +4,7 @@
 
 #include "python/tensor.h"
 
-enum { DL_CPU = 1 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 enum { DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
 
@@ -39,6 +39,7 @@ typedef struct {
     void *older_table, *allocate, *managed_from_object, *managed_to_object;
     /* Borrows the object's shape and strides. Returns -1 with an exception set. */
     int (*describe)(void *object, dl_tensor *tensor);
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dl_exchange;
 
 /* NULL on success; otherwise why one of our tensors cannot share this memory. */

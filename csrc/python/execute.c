@@ -12,9 +12,14 @@ static dg_tensor hold(PyObject *tensor) {
     return *dg_tensor_of(tensor);
 }
 
+/* On a device even a small op may have to compile or wait. */
+static bool may_take_long(const dg_tensor *tensor) {
+    return dg_numel(&tensor->layout) >= WORTH_RELEASING || !dg_is_host(tensor->storage->backend);
+}
+
 /* A recorder reports to Python, so it keeps the GIL. */
-static PyThreadState *release_gil(int64_t elements) {
-    return elements >= WORTH_RELEASING && !dg_current_recorder() ? PyEval_SaveThread() : NULL;
+static PyThreadState *release_gil(bool worthwhile) {
+    return worthwhile && !dg_current_recorder() ? PyEval_SaveThread() : NULL;
 }
 
 static void restore_gil(PyThreadState *state) {
@@ -30,14 +35,14 @@ PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const
     dg_tensor *inputs = count <= FEW_OPERANDS ? few : PyMem_Calloc((size_t)count, sizeof *inputs);
     if (!inputs)
         return PyErr_NoMemory();
-    int64_t largest = 0;
+    bool slow = false;
     for (int i = 0; i < count; i++) {
         inputs[i] = hold(tensors[i]);
-        largest = dg_max(largest, dg_numel(&inputs[i].layout));
+        slow |= may_take_long(&inputs[i]);
     }
     dg_tensor result;
     dg_error error;
-    PyThreadState *state = release_gil(largest);
+    PyThreadState *state = release_gil(slow);
     const dg_status status = dg_apply(op, attrs, count, count ? inputs : NULL, &result, &error);
     restore_gil(state);
     for (int i = 0; i < count; i++)
@@ -47,27 +52,34 @@ PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const
     return status == DG_OK ? dg_wrap(result) : dg_raise(&error);
 }
 
-PyObject *dg_copied(PyObject *tensor, const dg_layout *layout) {
+PyObject *dg_copied_to(PyObject *tensor, const dg_backend *device, const dg_layout *layout) {
     if (!tensor)
         return NULL;
     const dg_tensor from = hold(tensor);
     dg_tensor result;
     dg_error error;
-    PyThreadState *state = release_gil(dg_numel(layout));
-    const dg_status status = dg_copy_as(&from, layout, &result, &error);
+    PyThreadState *state =
+        release_gil(may_take_long(&from) || dg_numel(layout) >= WORTH_RELEASING || !dg_is_host(device));
+    const dg_status status = dg_copy_as(&from, device, layout, &result, &error);
     restore_gil(state);
     dg_storage_release(from.storage);
     return status == DG_OK ? dg_wrap(result) : dg_raise(&error);
 }
 
-static PyObject *copied_like(PyObject *tensor, dg_dtype dtype) {
+PyObject *dg_copied(PyObject *tensor, const dg_layout *layout) {
+    return tensor ? dg_copied_to(tensor, dg_device_of_tensor(tensor), layout) : NULL;
+}
+
+static PyObject *copied_like(PyObject *tensor, const dg_backend *device, dg_dtype dtype) {
     dg_layout layout = dg_dense_like(&dg_tensor_of(tensor)->layout);
     layout.dtype = dtype;
-    return dg_copied(tensor, &layout);
+    return dg_copied_to(tensor, device, &layout);
 }
 
 PyObject *dg_cast(PyObject *tensor, dg_dtype dtype) {
-    return !tensor || dg_layout_of(tensor).dtype == dtype ? Py_XNewRef(tensor) : copied_like(tensor, dtype);
+    return !tensor || dg_layout_of(tensor).dtype == dtype
+               ? Py_XNewRef(tensor)
+               : copied_like(tensor, dg_device_of_tensor(tensor), dtype);
 }
 
 PyObject *dg_write(const char *op, PyObject *to, PyObject *from) {
@@ -76,7 +88,7 @@ PyObject *dg_write(const char *op, PyObject *to, PyObject *from) {
     const dg_tensor destination = hold(to);
     const dg_tensor source = hold(from);
     dg_error error;
-    PyThreadState *state = release_gil(dg_numel(&destination.layout));
+    PyThreadState *state = release_gil(may_take_long(&destination) || may_take_long(&source));
     const dg_status status = dg_copy_into(op, &destination, &source, &error);
     restore_gil(state);
     dg_storage_release(destination.storage);
@@ -88,7 +100,7 @@ PyObject *dg_write(const char *op, PyObject *to, PyObject *from) {
 
 static PyObject *clone_method(PyObject *self, PyObject *unused) {
     (void)unused;
-    return copied_like(self, dg_layout_of(self).dtype);
+    return copied_like(self, dg_device_of_tensor(self), dg_layout_of(self).dtype);
 }
 
 static PyObject *contiguous_method(PyObject *self, PyObject *unused) {
@@ -98,17 +110,33 @@ static PyObject *contiguous_method(PyObject *self, PyObject *unused) {
 }
 
 static PyObject *to_method(PyObject *self, PyObject *args, PyObject *kwargs) {
-    PyObject *device = Py_None;
+    PyObject *first = Py_None;
+    const dg_backend *device = dg_device_of_tensor(self);
     dg_dtype dtype = dg_layout_of(self).dtype;
     int copy = 0;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|OO&$p:to", (char *[]){"device", "dtype", "copy", NULL},
-                                     &device, dg_parse_dtype, &dtype, &copy))
+                                     &first, dg_parse_dtype, &dtype, &copy))
         return NULL;
-    if (dg_is_tensor(device))
-        dtype = dg_layout_of(device).dtype;
-    else if (!(PyUnicode_Check(device) ? dg_parse_device(device, NULL) : dg_parse_dtype(device, &dtype)))
+    if (dg_is_tensor(first)) {
+        device = dg_device_of_tensor(first);
+        dtype = dg_layout_of(first).dtype;
+    } else if (!(PyUnicode_Check(first) ? dg_parse_device(first, &device) : dg_parse_dtype(first, &dtype))) {
         return NULL;
-    return copy ? copied_like(self, dtype) : dg_cast(self, dtype);
+    }
+    return copy || device != dg_device_of_tensor(self) ? copied_like(self, device, dtype)
+                                                       : dg_cast(self, dtype);
+}
+
+static PyObject *cpu_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const dg_backend *device = dg_device_of_tensor(self);
+    return dg_is_host(device) ? Py_NewRef(self) : copied_like(self, device->host, dg_layout_of(self).dtype);
+}
+
+static PyObject *cuda_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return dg_is_host(dg_device_of_tensor(self)) ? PyObject_CallMethod(self, "to", "s", "cuda")
+                                                 : Py_NewRef(self);
 }
 
 static PyObject *copy_method(PyObject *self, PyObject *source) {
@@ -136,6 +164,8 @@ const dg_method dg_copy_methods[] = {
     DG_METHOD(
         "to", to_method, DG_KEYWORDS, "/, device=None, dtype=None, *, copy=False",
         "The tensor with that device or dtype. The first argument may be either, or a tensor to match."),
+    DG_METHOD("cpu", cpu_method, METH_NOARGS, "/", "The tensor if it is on the CPU, or a copy that is."),
+    DG_METHOD("cuda", cuda_method, METH_NOARGS, "/", "The tensor if it is on a GPU, or a copy on the first."),
     DG_METHOD("copy_", copy_method, METH_O, "src, /", "Write src, cast and broadcast, into the tensor."),
     DG_METHOD("fill_", copy_method, METH_O, "value, /", "Set every element."),
     DG_METHOD("zero_", zero_method, METH_NOARGS, "/", "Set every element to zero."),

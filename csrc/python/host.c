@@ -2,6 +2,7 @@
 #include "python/tensor.h"
 
 #include "graph/apply.h"
+#include "graph/recorder.h"
 
 static PyObject *number_at(dg_dtype dtype, const char *address) {
     const dg_scalar value = dg_scalar_load(dtype, address);
@@ -29,7 +30,15 @@ static PyObject *nested_lists(const dg_layout *layout, int axis, const char *add
 static PyObject *read_from_axis(PyObject *tensor, int axis) {
     dg_tensor copy;
     dg_error error;
-    if (dg_read_on_host(dg_tensor_of(tensor), &copy, &error) != DG_OK)
+    const dg_tensor from = *dg_tensor_of(tensor);
+    dg_storage_retain(from.storage);
+    PyThreadState *state =
+        dg_is_host(from.storage->backend) || dg_current_recorder() ? NULL : PyEval_SaveThread();
+    const dg_status status = dg_read_on_host(&from, &copy, &error);
+    if (state)
+        PyEval_RestoreThread(state);
+    dg_storage_release(from.storage);
+    if (status != DG_OK)
         return dg_raise(&error);
     PyObject *result = nested_lists(&copy.layout, axis, copy.storage->data);
     dg_storage_release(copy.storage);

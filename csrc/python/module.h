@@ -28,8 +28,8 @@ int dg_init_snapshot(PyObject *module);
 int dg_init_recording(PyObject *module);
 int dg_init_replay(PyObject *module);
 int dg_init_graphed(PyObject *module);
-extern PyMethodDef dg_creation_functions[], dg_dlpack_functions[], dg_primitive_functions[],
-    dg_torch_functions[];
+extern PyMethodDef dg_creation_functions[], dg_device_functions[], dg_dlpack_functions[],
+    dg_primitive_functions[], dg_torch_functions[];
 
 /* For method tables, whose one function type stands for several. */
 #define DG_CFUNCTION(function) ((PyCFunction)(void (*)(void))(function))
@@ -43,6 +43,8 @@ int dg_export(PyObject *module, const char *name);
 /* The tp_dealloc of a garbage-collected type whose tp_clear lets go of everything. */
 void dg_collected_dealloc(PyObject *self);
 
+/* A message may hold a path in any encoding, or have been cut inside a character. */
+PyObject *dg_message_of(const dg_error *error);
 /* The one place where an error record becomes an exception. Returns NULL. */
 PyObject *dg_raise(const dg_error *error);
 

@@ -42,6 +42,7 @@ const char *dg_describe_array(PyObject *object, dg_memory *memory) {
     dg_layout *layout = &memory->layout;
     *memory = (dg_memory){PyArray_DATA(array),
                           {dtype_for(PyArray_TYPE(array)), PyArray_NDIM(array), 0, {0}, {0}},
+                          &dg_cpu_backend,
                           !PyArray_ISWRITEABLE(array)};
     if (layout->dtype == DG_NUM_DTYPES)
         return "its dtype is not one that dsgraph has";
@@ -76,7 +77,7 @@ PyObject *dg_import(const dg_memory *memory, void (*release)(void *), void *owne
     static _Alignas(DG_ALIGNMENT) char nothing;
     const int64_t bytes = dg_bytes(&memory->layout);
     const dg_tensor tensor = {
-        dg_storage_wrap(&dg_cpu_backend, bytes ? memory->address : &nothing, bytes, release, owner),
+        dg_storage_wrap(memory->backend, bytes ? memory->address : &nothing, bytes, release, owner),
         memory->layout};
     if (!tensor.storage)
         return PyErr_NoMemory();
@@ -137,6 +138,9 @@ static PyObject *numpy_method(PyObject *self, PyObject *unused) {
     (void)unused;
     if (dg_layout_of(self).dtype == DG_BFLOAT16)
         return PyErr_Format(PyExc_TypeError, "numpy: NumPy has no bfloat16; call .to(dsgraph.float32) first");
+    if (!dg_is_host(dg_device_of_tensor(self)))
+        return PyErr_Format(PyExc_TypeError, "numpy: the tensor is on %s; call .cpu() first",
+                            dg_device_of_tensor(self)->name);
     /* A view of its own keeps the memory alive even if `self` is rebound. */
     PyObject *owner = dg_let_escape(self, "a tensor's memory is handed to NumPy")
                           ? dg_view(self, &dg_tensor_of(self)->layout)

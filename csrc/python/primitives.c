@@ -196,12 +196,13 @@ static PyObject *empty_strided_function(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *shape = NULL, *strides = NULL;
     dg_tensor tensor = {0};
-    if (!PyArg_ParseTuple(args, "OOO&:empty_strided", &shape, &strides, dg_parse_dtype,
-                          &tensor.layout.dtype) ||
+    const dg_backend *device = &dg_cpu_backend;
+    if (!PyArg_ParseTuple(args, "OOO&O&:empty_strided", &shape, &strides, dg_parse_dtype,
+                          &tensor.layout.dtype, dg_parse_device_name, &device) ||
         !dg_parse_layout("empty_strided", shape, strides, &tensor.layout))
         return NULL;
     dg_error error;
-    return dg_allocate(&dg_cpu_backend, &tensor, &error) == DG_OK ? dg_wrap(tensor) : dg_raise(&error);
+    return dg_allocate(device, &tensor, &error) == DG_OK ? dg_wrap(tensor) : dg_raise(&error);
 }
 
 PyMethodDef dg_primitive_functions[] = {
@@ -222,7 +223,7 @@ PyMethodDef dg_primitive_functions[] = {
     {"may_repeat", may_repeat_function, METH_VARARGS,
      "may_repeat($module, shape, strides, /)\n--\n\nWhether two elements may have one address."},
     {"empty_strided", empty_strided_function, METH_VARARGS,
-     "empty_strided($module, shape, strides, dtype, /)\n--\n\nUninitialised memory, unknown to any "
+     "empty_strided($module, shape, strides, dtype, device, /)\n--\n\nUninitialised memory, unknown to any "
      "recording."},
     {0},
 };

@@ -34,11 +34,14 @@ static dg_region *parse_regions(PyObject *list) {
     for (Py_ssize_t i = 0; regions && i < PyList_GET_SIZE(list); i++) {
         unsigned long long address = 0;
         long long bytes = 0;
-        if (!PyArg_Parse(PyList_GET_ITEM(list, i), "(KL)", &address, &bytes)) {
+        const dg_backend *device = &dg_cpu_backend;
+        int stays = 0;
+        if (!PyArg_Parse(PyList_GET_ITEM(list, i), "(KLO&p)", &address, &bytes, dg_parse_device_name, &device,
+                         &stays)) {
             free(regions);
             return NULL;
         }
-        regions[i] = (dg_region){(uintptr_t)address, bytes};
+        regions[i] = (dg_region){(uintptr_t)address, bytes, device, stays};
     }
     return regions ? regions : (dg_region *)PyErr_NoMemory();
 }
@@ -221,9 +224,9 @@ static PyObject *check_method(PyObject *self, PyObject *args) {
 
 static PyObject *foreign_method(PyObject *self, PyObject *args) {
     long long index = 0;
-    int num_inputs = 0;
+    int num_inputs = 0, capturable = 0;
     PyObject *list = NULL;
-    if (!PyArg_ParseTuple(args, "LiO!:foreign", &index, &num_inputs, &PyTuple_Type, &list))
+    if (!PyArg_ParseTuple(args, "LiO!p:foreign", &index, &num_inputs, &PyTuple_Type, &list, &capturable))
         return NULL;
     const Py_ssize_t count = PyTuple_GET_SIZE(list);
     dg_tensor *tensors = dg_zeroed(count, sizeof *tensors);
@@ -232,10 +235,32 @@ static PyObject *foreign_method(PyObject *self, PyObject *args) {
         if ((valid = dg_is_tensor(PyTuple_GET_ITEM(list, i))))
             tensors[i] = *dg_tensor_of(PyTuple_GET_ITEM(list, i));
     if (valid)
-        dg_record_foreign(cast(self)->recorder, index, num_inputs, (int)count - num_inputs, tensors);
+        dg_record_foreign(cast(self)->recorder, &(dg_attrs){.index = index, .capturable = capturable},
+                          num_inputs, (int)count - num_inputs, tensors);
     free(tensors);
     return valid ? Py_NewRef(Py_None)
                  : PyErr_Format(PyExc_ValueError, "foreign: expected its inputs and then its results");
+}
+
+static PyObject *use_device_method(PyObject *self, PyObject *name) {
+    const dg_backend *device = &dg_cpu_backend;
+    if (!dg_parse_device(name, &device))
+        return NULL;
+    dg_record_device(cast(self)->recorder, device);
+    Py_RETURN_NONE;
+}
+
+static PyObject *device_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return PyUnicode_FromString(dg_recorded_device(cast(self)->recorder)->name);
+}
+
+static PyObject *follow_rules_method(PyObject *self, PyObject *args) {
+    int tf32 = 0, asserts = 0;
+    if (!PyArg_ParseTuple(args, "pp:follow_rules", &tf32, &asserts))
+        return NULL;
+    dg_follow_rules(cast(self)->recorder, &(dg_attrs){.tf32 = tf32, .asserts = asserts});
+    Py_RETURN_NONE;
 }
 
 static const dg_tensor *tensor_argument(PyObject *object) {
@@ -300,7 +325,10 @@ static PyObject *finish_method(PyObject *self, PyObject *unused) {
     dg_graph graph = {.backend = &dg_cpu_backend};
     if (!dg_recorder_finish(cast(self)->recorder, &graph))
         Py_RETURN_NONE;
-    return dg_new_program(&graph, cast(self)->num_regions);
+    if (dg_require_device(graph.backend))
+        return dg_new_program(&graph, cast(self)->num_regions, dg_recorded_regions(cast(self)->recorder));
+    dg_graph_clear(&graph);
+    return NULL;
 }
 
 static PyMethodDef methods[] = {
@@ -314,8 +342,14 @@ static PyMethodDef methods[] = {
     {"check", check_method, METH_VARARGS,
      "check($self, tensor, seen, /)\n--\n\nNote what the host read from a tensor."},
     {"foreign", foreign_method, METH_VARARGS,
-     "foreign($self, index, num_inputs, tensors, /)\n--\n\nAdd a foreign step, which defines the tensors "
+     "foreign($self, index, num_inputs, tensors, capturable, /)\n--\n\nAdd a foreign step, which defines the "
+     "tensors "
      "after its inputs."},
+    {"use_device", use_device_method, METH_O,
+     "use_device($self, device, /)\n--\n\nNote the device of a tensor that a symbolic one stands for."},
+    {"device", device_method, METH_NOARGS, "device($self, /)\n--\n\nThe one that its program will run on."},
+    {"follow_rules", follow_rules_method, METH_VARARGS,
+     "follow_rules($self, tf32, asserts, /)\n--\n\nSet these attributes of the ops that come next."},
     {"output", output_method, METH_VARARGS,
      "output($self, index, tensor, /)\n--\n\nMake a dense tensor the next output."},
     {"from_literals", from_literals_method, METH_O,

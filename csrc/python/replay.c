@@ -1,26 +1,15 @@
 /* One replay: bind the inputs, get the outputs, lease an arena, run with the GIL released, rebuild the
  * result. */
-#include "python/replay.h"
+#include "python/replay_run.h"
 
+#include "cuda/cuda.h"
+#include "ops/transfer.h"
 #include "python/torch.h"
-
-typedef struct {
-    const ReplayObject *replay;
-    const dg_replay_call *call;
-    const dg_program *program;
-    PyObject *made;   /* a list: the result of each of the replay's calls so far */
-    PyObject *arena;  /* a Tensor of bytes */
-    PyObject *keeper; /* a list that owns all the memory that the run touches; made when first needed */
-    char **inputs;
-    char **outputs; /* behind `inputs`; NULL, until the arena is known, for one that goes to its anchor */
-    PyThreadState *thread;
-    bool had_effects;
-} run;
 
 /* ---- Rebuilding the result ---- */
 
 /* Borrowed. */
-static PyObject *dereference(const run *r, PyObject *reference) {
+static PyObject *dereference(const dg_run *r, PyObject *reference) {
     const Py_ssize_t code = PyLong_AsSsize_t(reference);
     const Py_ssize_t index = code >> 2;
     if (code < 0 || (code & 3) == DG_REF_CONSTANT)
@@ -33,7 +22,7 @@ static PyObject *dereference(const run *r, PyObject *reference) {
 }
 
 /* Makes the replay's calls until `made` has `count` results. */
-static bool make_calls(run *r, Py_ssize_t count) {
+static bool make_calls(dg_run *r, Py_ssize_t count) {
     for (Py_ssize_t i = PyList_GET_SIZE(r->made); i < count; i++) {
         PyObject *call = PyTuple_GET_ITEM(r->replay->calls, i);
         PyObject *value = PyTuple_New(PyTuple_GET_SIZE(call) - 1);
@@ -56,7 +45,7 @@ static bool make_calls(run *r, Py_ssize_t count) {
 
 /* ---- Binding ---- */
 
-static bool bind_inputs(run *r) {
+static bool bind_inputs(dg_run *r) {
     for (int64_t i = 0; i < r->replay->program->num_inputs; i++) {
         const dg_input_source *source = &r->replay->sources[i];
         const dg_walk *walk = source->in_state ? r->call->state : r->call->arguments;
@@ -88,7 +77,9 @@ bool dg_replay_fits(const ReplayObject *replay, PyObject *out) {
         PyObject *tensor = destination(replay, out, i);
         dg_memory memory;
         if (!can_receive(tensor, &program->outputs.items[i].layout, &memory) ||
-            (dg_is_torch_tensor(tensor) && (dg_torch_flags(tensor) & DG_NEGATED))) {
+            memory.backend != program->graph.backend ||
+            (dg_is_torch_tensor(tensor) && (dg_torch_flags(tensor) & DG_NEGATED)) ||
+            (!dg_is_host(memory.backend) && dg_is_torch_tensor(tensor) != replay->on_torchs_stream)) {
             PyErr_Clear();
             return false;
         }
@@ -97,7 +88,7 @@ bool dg_replay_fits(const ReplayObject *replay, PyObject *out) {
 }
 
 /* A caller's tensor takes the output directly only if it lies the same way and nothing else lies there. */
-static bool can_write_directly(const run *r, int64_t index, const dg_memory *memory) {
+static bool can_write_directly(const dg_run *r, int64_t index, const dg_memory *memory) {
     enum { MOST_COMPARED = 32 };
     if (!dg_same_strides(&memory->layout, &r->program->outputs.items[index].layout) ||
         r->program->outputs.count > MOST_COMPARED || dg_walk_overlaps(r->call->state, memory) ||
@@ -115,7 +106,7 @@ static bool can_write_directly(const run *r, int64_t index, const dg_memory *mem
 
 /* A foreign step's operands can outlive the run, in a traceback. The caller's tensors can be rebound during
  * it. */
-static bool keep(run *r, PyObject *owner) {
+static bool keep(dg_run *r, PyObject *owner) {
     if (!r->keeper) {
         r->keeper = Py_BuildValue("[OOO]", r->replay, r->call->keep_state, r->made);
         for (int64_t i = 0; r->keeper && i < r->call->arguments->tensors.count; i++)
@@ -126,7 +117,7 @@ static bool keep(run *r, PyObject *owner) {
 }
 
 /* Afterwards `made` holds the outputs, or the caller's tensors in their place. */
-static bool bind_outputs(run *r) {
+static bool bind_outputs(dg_run *r) {
     const int64_t count = r->program->outputs.count;
     for (int64_t i = 0; r->call->out && i < count; i++)
         if (PyList_Append(r->made, destination(r->replay, r->call->out, i)) < 0)
@@ -144,27 +135,39 @@ static bool bind_outputs(run *r) {
         Py_XDECREF(owner);
         if (!safe)
             return false;
-        r->outputs[i] = !r->call->out || can_write_directly(r, i, &memory) ? memory.address : NULL;
+        const bool direct =
+            r->call->out ? can_write_directly(r, i, &memory) : memory.backend == r->program->graph.backend;
+        r->outputs[i] = direct ? memory.address : NULL;
+        r->anchored |= !direct;
     }
     return true;
 }
 
-/* The GIL makes taking an arena from the list atomic. One that is too small is replaced, never moved. */
-static bool lease_arena(run *r) {
-    int64_t bytes = r->program->arena_bytes;
-    for (int64_t i = 0; i < r->program->outputs.count; i++)
-        bytes = r->outputs[i] ? bytes : r->program->anchored_bytes;
-    PyObject *idle = r->call->arenas;
-    const Py_ssize_t count = PyList_GET_SIZE(idle);
-    r->arena = count ? Py_NewRef(PyList_GET_ITEM(idle, count - 1)) : NULL;
-    if (r->arena && PyList_SetSlice(idle, count - 1, count, NULL) < 0)
+/* The GIL makes taking an arena from the list atomic. */
+static PyObject *take_idle_arena(PyObject *idle, const dg_backend *device) {
+    for (Py_ssize_t i = PyList_GET_SIZE(idle) - 1; i >= 0; i--) {
+        PyObject *arena = PyList_GET_ITEM(idle, i);
+        if (!dg_is_tensor(arena) || dg_device_of_tensor(arena) != device)
+            continue;
+        Py_INCREF(arena);
+        if (PyList_SetSlice(idle, i, i + 1, NULL) < 0)
+            Py_CLEAR(arena);
+        return arena;
+    }
+    return NULL;
+}
+
+/* One that is too small is replaced, never moved. */
+static bool lease_arena(dg_run *r) {
+    const int64_t bytes = r->anchored ? r->program->anchored_bytes : r->program->arena_bytes;
+    const dg_backend *device = r->program->graph.backend;
+    if (!(r->arena = take_idle_arena(r->call->arenas, device)) && PyErr_Occurred())
         return false;
-    if (!r->arena || !dg_is_tensor(r->arena) || dg_tensor_of(r->arena)->storage->bytes < bytes) {
+    if (!r->arena || dg_tensor_of(r->arena)->storage->bytes < bytes) {
         Py_CLEAR(r->arena);
         dg_tensor arena = {.layout = dg_flat(DG_UINT8, bytes)};
         dg_error error;
-        r->arena = dg_allocate(r->program->graph.backend, &arena, &error) == DG_OK ? dg_wrap(arena)
-                                                                                   : dg_raise(&error);
+        r->arena = dg_allocate(device, &arena, &error) == DG_OK ? dg_wrap(arena) : dg_raise(&error);
     }
     for (int64_t i = 0; r->arena && i < r->program->outputs.count; i++)
         if (!r->outputs[i])
@@ -174,71 +177,88 @@ static bool lease_arena(run *r) {
 
 /* ---- Running ---- */
 
-static PyObject *foreign_operands(run *r, const dg_graph *graph, const dg_program_step *step,
-                                  char *const *addresses) {
-
-    PyObject *operands = PyTuple_New(step->num_operands);
-    for (int i = 0; operands && i < step->num_operands; i++) {
-        const dg_value value = i < step->num_inputs ? dg_node_at(graph, step->node)->inputs[i]
-                                                    : step->node + 1 + i - step->num_inputs;
-        dg_memory memory = {addresses[i], dg_node_at(graph, value)->layout, false};
-        memory.layout.offset = 0;
-        PyObject *tensor = dg_import(&memory, dg_release_object, Py_NewRef(r->keeper));
-        if (tensor)
-            PyTuple_SET_ITEM(operands, i, tensor);
-        else
-            Py_CLEAR(operands);
+/* Brings the outputs that stayed at their anchors to their tensors. */
+static dg_status deliver(const dg_run *r, dg_error *error) {
+    for (int64_t i = 0; r->anchored && i < r->program->outputs.count; i++) {
+        dg_layout layout = r->program->outputs.items[i].layout;
+        dg_memory memory;
+        if (!can_receive(PyList_GET_ITEM(r->made, i), &layout, &memory))
+            return DG_FAIL(error, DG_INTERNAL, "call_into: a destination changed during the call");
+        if (memory.address == r->outputs[i])
+            continue;
+        layout.offset = 0;
+        dg_storage ends[2];
+        const dg_tensor to = dg_borrow(&ends[0], memory.backend, memory.address, &memory.layout);
+        const dg_tensor from = dg_borrow(&ends[1], r->program->graph.backend, r->outputs[i], &layout);
+        PyThreadState *state = PyEval_SaveThread();
+        const dg_status status = dg_transfer(&to, &from, error);
+        PyEval_RestoreThread(state);
+        DG_TRY(status);
     }
-    return operands;
+    return DG_OK;
 }
 
-/* The function gets the step's inputs and results as tensors, and returns whether all was as recorded. */
-static dg_status run_foreign(void *context, const dg_graph *graph, const dg_program_step *step,
-                             char *const *addresses) {
-    run *r = context;
+static dg_status run_and_deliver(dg_run *r, dg_error *capture_failure, dg_error *error) {
+    const dg_binding binding = {r->inputs,          r->outputs, dg_tensor_of(r->arena)->storage->data,
+                                &dg_python_foreign, r,          capture_failure};
+    r->thread = PyEval_SaveThread();
+    const dg_status status = dg_program_run(r->program, &binding, error);
     PyEval_RestoreThread(r->thread);
-    PyObject *entry = PyTuple_GetItem(r->replay->foreign, dg_node_at(graph, step->node)->attrs.index);
-    PyObject *result = entry ? foreign_operands(r, graph, step, addresses) : NULL;
-    if (result) {
-        r->had_effects |= PyTuple_GET_ITEM(entry, 1) == Py_True;
-        Py_SETREF(result, PyObject_Call(PyTuple_GET_ITEM(entry, 0), result, NULL));
-    }
-    const dg_status status = !result ? DG_CALLBACK : result == Py_True ? DG_OK : DG_MISMATCH;
+    /* What a device reports may have come after a store, or from an earlier call. Eager would not repeat it.
+     */
+    const bool repeatable =
+        dg_is_host(r->program->graph.backend) || status == DG_MISMATCH || status == DG_CALLBACK;
+    r->had_effects |= status == DG_OK || !repeatable;
+    return status == DG_OK ? deliver(r, error) : status;
+}
+
+static dg_status run_in_turn(dg_run *r, dg_error *capture_failure, dg_error *error) {
+    const dg_backend *device = r->program->graph.backend;
+    dg_storage *arena = dg_tensor_of(r->arena)->storage;
+    if (dg_is_host(device))
+        return run_and_deliver(r, capture_failure, error);
+    DG_TRY(device->begin_turn(arena, error));
+    const dg_status status = run_and_deliver(r, capture_failure, error);
+    dg_error ignored;
+    if (device->end_turn(arena, &ignored) != DG_OK)
+        Py_CLEAR(r->arena); /* nobody could wait for this turn */
+    return status;
+}
+
+/* False with an exception set, or with none if a check failed. */
+static bool run_program(dg_run *r) {
+    dg_error error, capture_failure;
+    static const char reshaped[] =
+        "a foreign op gave results of another shape than it did when it was recorded";
+    error.status = DG_CALLBACK;
+    memcpy(error.message, reshaped, sizeof reshaped);
+    capture_failure.status = DG_OK;
+    const dg_status status = run_in_turn(r, &capture_failure, &error);
+    if (status != DG_OK)
+        return (status != DG_MISMATCH || r->had_effects) && dg_raise(&error);
+    if (capture_failure.status == DG_OK)
+        return true;
+    PyObject *result =
+        PyObject_CallFunction(r->replay->on_failed_capture, "N", dg_message_of(&capture_failure));
     Py_XDECREF(result);
-    r->thread = PyEval_SaveThread();
-    return status;
+    return result != NULL;
 }
 
-static dg_status run_program(run *r) {
-    const dg_binding binding = {r->inputs, r->outputs, dg_tensor_of(r->arena)->storage->data, run_foreign, r};
-    dg_error error = {DG_CALLBACK,
-                      "a foreign op gave results of another shape than it did when it was recorded"};
-    r->thread = PyEval_SaveThread();
-    const dg_status status = dg_program_run(r->program, &binding, &error);
-    PyEval_RestoreThread(r->thread);
-    if (status != DG_OK && (status != DG_MISMATCH || r->had_effects))
-        dg_raise(&error);
-    return status;
+static bool run_on_its_stream(dg_run *r) {
+    void *stream = NULL;
+    if (!r->replay->on_torchs_stream)
+        return lease_arena(r) && run_program(r);
+    if (dg_torch_stream(r->program->graph.backend, &stream) < 0)
+        return false;
+    void *outer = dg_cuda_use_stream(stream);
+    const bool ran = lease_arena(r) && run_program(r);
+    dg_cuda_use_stream(outer);
+    return ran;
 }
 
-/* Brings the outputs that went to their anchors to the caller's tensors. */
-static bool deliver(const run *r) {
+static bool mark_destinations_written(const dg_run *r) {
     for (int64_t i = 0; i < r->program->outputs.count; i++) {
         PyObject *tensor = PyList_GET_ITEM(r->made, i);
-        const dg_layout *layout = &r->program->outputs.items[i].layout;
-        dg_memory memory;
-        if (!can_receive(tensor, layout, &memory))
-            return PyErr_Format(PyExc_RuntimeError, "call_into: a destination changed during the call");
-        if (memory.address != r->outputs[i]) {
-            dg_storage from = {.data = r->outputs[i], .backend = r->program->graph.backend};
-            dg_storage to = {.data = memory.address, .backend = from.backend};
-            dg_layout source = *layout;
-            source.offset = 0;
-            dg_error error;
-            if (dg_run_op(DG_OP_CAST, &(dg_attrs){.dtype = source.dtype}, 1, &(dg_tensor){&from, source},
-                          &(dg_tensor){&to, memory.layout}, &error) != DG_OK)
-                return dg_raise(&error);
-        }
         PyObject *written = dg_is_torch_tensor(tensor) ? PyTuple_Pack(1, tensor) : Py_NewRef(Py_None);
         const bool marked = written == Py_None || (written && dg_torch_mark_written(written) == 0);
         Py_XDECREF(written);
@@ -249,19 +269,20 @@ static bool deliver(const run *r) {
 }
 
 /* With an exception set, after a failure that left the caller's memory as it was. */
-static dg_outcome after_failure(const run *r, bool outputs_only) {
+static dg_outcome after_failure(const dg_run *r, bool outputs_only) {
     if (outputs_only || r->had_effects || !PyErr_ExceptionMatches(PyExc_Exception))
         return DG_RAISED;
     PyErr_Clear();
     return DG_RUN_EAGERLY;
 }
 
-static dg_outcome run_and_rebuild(run *r, bool outputs_only, PyObject **result) {
-    if (!bind_inputs(r) || !bind_outputs(r) || !lease_arena(r) || run_program(r) != DG_OK)
+static dg_outcome run_and_rebuild(dg_run *r, bool outputs_only, PyObject **result) {
+    if (!bind_inputs(r) || !bind_outputs(r) || !run_on_its_stream(r))
         return PyErr_Occurred() ? after_failure(r, outputs_only) : DG_MISMATCHED;
     if (outputs_only)
         *result = Py_NewRef(r->made);
-    else if ((!r->call->out || deliver(r)) && make_calls(r, PyTuple_GET_SIZE(r->replay->calls)))
+    else if ((!r->call->out || mark_destinations_written(r)) &&
+             make_calls(r, PyTuple_GET_SIZE(r->replay->calls)))
         *result = r->call->out
                       ? Py_NewRef(r->call->out)
                       : PySequence_GetItem(PyList_GET_ITEM(r->made, PyList_GET_SIZE(r->made) - 1), 0);
@@ -270,7 +291,7 @@ static dg_outcome run_and_rebuild(run *r, bool outputs_only, PyObject **result) 
 
 dg_outcome dg_replay(const ReplayObject *replay, const dg_replay_call *call, bool outputs_only,
                      PyObject **result) {
-    run r = {.replay = replay, .call = call, .program = &replay->program->program, .made = PyList_New(0)};
+    dg_run r = {.replay = replay, .call = call, .program = &replay->program->program, .made = PyList_New(0)};
     r.inputs =
         PyMem_Calloc((size_t)(replay->program->num_inputs + r.program->outputs.count + 1), sizeof(char *));
     dg_outcome outcome = DG_RAISED;

@@ -14,7 +14,7 @@ typedef struct {
 } ProgramObject;
 
 /* Takes over the graph. */
-PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs);
+PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs, const dg_region *regions);
 
 /* An input starts where this tensor of the arguments, or of the state, does. */
 typedef struct {
@@ -37,6 +37,11 @@ typedef struct {
     PyObject *foreign; /* a tuple of (function, has_effects), by index */
     char flat;         /* the result is just the outputs: 1 for a single one, 2 for a tuple or list of them */
     unsigned long long last_used;
+    /* For a device's program. */
+    bool on_torchs_stream;
+    /* Given a function that queues steps on a stream, captures them, and returns one that replays them. */
+    PyObject *capturer;
+    PyObject *on_failed_capture; /* (message) */
 } ReplayObject;
 
 typedef enum {

@@ -3,7 +3,7 @@
 
 /* ---- Program ---- */
 
-PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs) {
+PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs, const dg_region *regions) {
     ProgramObject *self = (ProgramObject *)PyType_GenericAlloc(dg_py.program_type, 0);
     if (!self) {
         dg_graph_clear(graph);
@@ -11,7 +11,10 @@ PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs) {
     }
     self->num_inputs = num_inputs;
     dg_error error;
-    if (dg_program_build(graph, &self->program, &error) == DG_OK)
+    PyThreadState *state = PyEval_SaveThread();
+    const dg_status status = dg_program_build(graph, regions, &self->program, &error);
+    PyEval_RestoreThread(state);
+    if (status == DG_OK)
         return (PyObject *)self;
     Py_DECREF(self);
     return dg_raise(&error);
@@ -37,11 +40,15 @@ static PyMemberDef program_members[] = {
     PROGRAM_COUNT("num_foreign", num_foreign),
     PROGRAM_COUNT("arena_bytes", arena_bytes),
     PROGRAM_COUNT("constant_bytes", constant_bytes),
+    PROGRAM_COUNT("uploaded_bytes", uploaded_bytes),
     {0},
 };
 
-static PyType_Slot program_slots[] = {
-    {Py_tp_dealloc, program_dealloc}, {Py_tp_str, program_str}, {Py_tp_members, program_members}, {0}};
+static PyType_Slot program_slots[] = {{Py_tp_dealloc, program_dealloc},
+
+                                      {Py_tp_str, program_str},
+                                      {Py_tp_members, program_members},
+                                      {0}};
 
 /* ---- Replay ---- */
 
@@ -70,12 +77,15 @@ static bool all_tuples(PyObject *tuple, Py_ssize_t least) {
 static PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     ProgramObject *program = NULL;
     PyObject *sources = NULL, *constants = NULL, *calls = NULL, *foreign = NULL;
+    PyObject *capturer = Py_None, *on_failed_capture = Py_None;
     unsigned char flat = 0;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "O!O!O!O!O!b",
-            (char *[]){"program", "sources", "constants", "calls", "foreign", "flat", NULL},
-            dg_py.program_type, &program, &PyTuple_Type, &sources, &PyTuple_Type, &constants, &PyTuple_Type,
-            &calls, &PyTuple_Type, &foreign, &flat))
+    int on_torchs_stream = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!O!O!O!b|$pOO",
+                                     (char *[]){"program", "sources", "constants", "calls", "foreign", "flat",
+                                                "on_torchs_stream", "capturer", "on_failed_capture", NULL},
+                                     dg_py.program_type, &program, &PyTuple_Type, &sources, &PyTuple_Type,
+                                     &constants, &PyTuple_Type, &calls, &PyTuple_Type, &foreign, &flat,
+                                     &on_torchs_stream, &capturer, &on_failed_capture))
         return NULL;
     if (PyTuple_GET_SIZE(sources) != program->num_inputs ||
         PyTuple_GET_SIZE(calls) <= program->program.outputs.count ||
@@ -90,6 +100,9 @@ static PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->calls = Py_NewRef(calls);
     self->foreign = Py_NewRef(foreign);
     self->flat = (char)flat;
+    self->on_torchs_stream = on_torchs_stream && !dg_is_host(program->program.graph.backend);
+    self->capturer = Py_NewRef(capturer);
+    self->on_failed_capture = Py_NewRef(on_failed_capture);
     if (!parse_sources(self, sources))
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -101,6 +114,8 @@ static int replay_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(self->constants);
     Py_VISIT(self->calls);
     Py_VISIT(self->foreign);
+    Py_VISIT(self->capturer);
+    Py_VISIT(self->on_failed_capture);
     return 0;
 }
 
@@ -112,6 +127,8 @@ static int replay_clear(PyObject *object) {
     Py_CLEAR(self->constants);
     Py_CLEAR(self->calls);
     Py_CLEAR(self->foreign);
+    Py_CLEAR(self->capturer);
+    Py_CLEAR(self->on_failed_capture);
     return 0;
 }
 
@@ -141,7 +158,8 @@ static PyMemberDef replay_members[] = {
 };
 
 static PyType_Slot replay_slots[] = {
-    {Py_tp_doc, "Replay(program, sources, constants, calls, foreign, flat)\n--\n\nSee csrc/python/replay.h."},
+    {Py_tp_doc, "Replay(program, sources, constants, calls, foreign, flat, *, on_torchs_stream=False, "
+                "capturer=None, on_failed_capture=None)\n--\n\nSee csrc/python/replay.h."},
     {Py_tp_new, replay_new},
     {Py_tp_dealloc, dg_collected_dealloc},
     {Py_tp_traverse, replay_traverse},

@@ -70,9 +70,10 @@ static PyObject *list_of(PyObject *self, int64_t count, PyObject *(*item_at)(con
 DEFINE_LIST(objects, Py_NewRef(walk->objects.items[i]))
 DEFINE_LIST(pinned, Py_NewRef(walk->pinned.items[i]))
 DEFINE_LIST(opaque, Py_NewRef(walk->objects.items[walk->opaque.items[i]]))
-DEFINE_LIST(tensors, Py_BuildValue("(OKL)", walk->objects.items[walk->tensors.items[i].object],
+DEFINE_LIST(tensors, Py_BuildValue("(OKLs)", walk->objects.items[walk->tensors.items[i].object],
                                    (unsigned long long)(uintptr_t)walk->tensors.items[i].memory.address,
-                                   (long long)dg_bytes(&walk->tensors.items[i].memory.layout)))
+                                   (long long)dg_bytes(&walk->tensors.items[i].memory.layout),
+                                   walk->tensors.items[i].memory.backend->name))
 
 static PyObject *changed_method(PyObject *self, PyObject *unused) {
     (void)unused;
@@ -112,7 +113,7 @@ static PyMethodDef methods[] = {
     {"opaque", opaque_method, METH_NOARGS,
      "opaque($self, /)\n--\n\nThe objects that the walk could not see into."},
     {"tensors", tensors_method, METH_NOARGS,
-     "tensors($self, /)\n--\n\nEach readable tensor, its address and its bytes."},
+     "tensors($self, /)\n--\n\nEach readable tensor, its address, its bytes and its device."},
     {"changed", changed_method, METH_NOARGS,
      "changed($self, /)\n--\n\nThe objects that are no longer as they were."},
     {"holds", holds_method, METH_NOARGS, "holds($self, /)\n--\n\nWhether nothing has changed."},

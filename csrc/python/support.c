@@ -26,16 +26,22 @@ void dg_collected_dealloc(PyObject *self) {
     Py_DECREF(type);
 }
 
+PyObject *dg_message_of(const dg_error *error) {
+    return PyUnicode_DecodeUTF8(error->message, (Py_ssize_t)strlen(error->message), "replace");
+}
+
 PyObject *dg_raise(const dg_error *error) {
     PyObject *const types[] = {
         [DG_OK] = PyExc_SystemError,        [DG_BAD_VALUE] = PyExc_ValueError,
         [DG_BAD_TYPE] = PyExc_TypeError,    [DG_BAD_INDEX] = PyExc_IndexError,
         [DG_NO_MEMORY] = PyExc_MemoryError, [DG_ZERO_DIVISION] = PyExc_ZeroDivisionError,
         [DG_MISMATCH] = PyExc_RuntimeError, [DG_CALLBACK] = PyExc_RuntimeError,
-        [DG_INTERNAL] = PyExc_RuntimeError,
+        [DG_DEVICE] = PyExc_RuntimeError,   [DG_INTERNAL] = PyExc_RuntimeError,
     };
-    if (error->status != DG_CALLBACK || !PyErr_Occurred())
-        PyErr_SetString(types[error->status], error->message);
+    PyObject *message = error->status != DG_CALLBACK || !PyErr_Occurred() ? dg_message_of(error) : NULL;
+    if (message)
+        PyErr_SetObject(types[error->status], message);
+    Py_XDECREF(message);
     return NULL;
 }
 

@@ -7,7 +7,7 @@
 
 #include "python/module.h"
 
-#include "ops/op.h"
+#include "ops/step.h"
 
 typedef struct {
     PyObject_HEAD
@@ -28,6 +28,10 @@ static inline dg_layout dg_layout_of(PyObject *tensor) {
     return dg_tensor_of(tensor)->layout;
 }
 
+static inline const dg_backend *dg_device_of_tensor(PyObject *tensor) {
+    return dg_tensor_of(tensor)->storage->backend;
+}
+
 /* tensor.c */
 /* Takes over the reference to the storage, even on failure. */
 PyObject *dg_wrap(dg_tensor tensor);
@@ -38,6 +42,7 @@ PyObject *dg_as_tensor(const char *op, PyObject *object);
 /* execute.c: graph/apply.h for objects, with the GIL released where that pays. */
 PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const *tensors);
 PyObject *dg_copied(PyObject *tensor, const dg_layout *layout);
+PyObject *dg_copied_to(PyObject *tensor, const dg_backend *device, const dg_layout *layout);
 /* The tensor itself if it has that dtype. */
 PyObject *dg_cast(PyObject *tensor, dg_dtype dtype);
 /* Returns `to`. */
@@ -52,10 +57,14 @@ int dg_out_of_range(dg_scalar value, dg_dtype dtype);
 PyObject *dg_scalar_tensor(dg_scalar value, dg_dtype dtype);
 /* A tensor, an array, or a number as a 0-d tensor of `dtype`. */
 PyObject *dg_as_operand(const char *op, PyObject *object, dg_dtype dtype);
-/* A dense tensor of the layout's shape and dtype. */
-PyObject *dg_filled(const dg_layout *layout, dg_scalar value);
-/* An "O&" converter that stores nothing, since "cpu" is the only device. */
-int dg_parse_device(PyObject *object, void *unused);
+
+/* devices.c */
+/* Finds and opens the libraries that the device needs. False, with an exception, if it cannot be used. */
+bool dg_require_device(const dg_backend *device);
+/* "O&" converters to `const dg_backend *`; None leaves the target as it is. The second requires the device.
+ */
+int dg_parse_device_name(PyObject *object, void *device);
+int dg_parse_device(PyObject *object, void *device);
 
 /* elementwise.c */
 /* With torch's type promotion. Operands are tensors, arrays or numbers. */
@@ -82,6 +91,7 @@ bool dg_parse_layout(const char *op, PyObject *shape, PyObject *strides, dg_layo
 typedef struct {
     char *address;
     dg_layout layout;
+    const dg_backend *backend;
     bool read_only;
 } dg_memory;
 bool dg_is_array(PyObject *object);

@@ -2,6 +2,8 @@
 
 #include "python/dlpack.h"
 
+#include "cuda/cuda.h"
+
 static struct {
     PyTypeObject *tensor_type, *parameter_type, *device_type;
     const dl_exchange *exchange;
@@ -64,7 +66,8 @@ const char *dg_describe(PyObject *object, dg_memory *memory) {
     if (!dg_is_tensor(object))
         return "it is of a subclass of torch.Tensor";
     const dg_tensor *tensor = dg_tensor_of(object);
-    *memory = (dg_memory){dg_tensor_data(tensor), tensor->layout, tensor->storage->read_only};
+    *memory = (dg_memory){dg_tensor_data(tensor), tensor->layout, tensor->storage->backend,
+                          tensor->storage->read_only};
     memory->layout.offset = 0;
     return memory->address ? NULL : "it has no data";
 }
@@ -88,6 +91,13 @@ int dg_torch_flags(PyObject *tensor) {
 
 PyObject *dg_torch_switches(void) {
     return torch.tensor_type ? torch.switches : NULL;
+}
+
+int dg_torch_stream(const dg_backend *device, void **stream) {
+    if (torch.exchange)
+        return torch.exchange->current_stream(DL_CUDA, dg_cuda_ordinal(device), stream);
+    PyErr_SetString(PyExc_RuntimeError, "torch has not been loaded");
+    return -1;
 }
 
 int dg_torch_mark_written(PyObject *tensors) {

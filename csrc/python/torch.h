@@ -25,6 +25,9 @@ int dg_torch_flags(PyObject *tensor);
 /* A tuple of functions of no arguments, whose results are part of every key. Borrowed; NULL without torch. */
 PyObject *dg_torch_switches(void);
 
+/* Torch's current stream on a CUDA device. Returns -1 with an exception set. */
+int dg_torch_stream(const dg_backend *device, void **stream);
+
 /* Tells autograd that these tensors (a sequence) were written. Returns -1 with an exception set. */
 int dg_torch_mark_written(PyObject *tensors);
 

@@ -84,15 +84,19 @@ static int add_overlaps(dg_walk *walk, const dg_walk *state) {
     return 0;
 }
 
+/* The strings are a few fixed words. Torch's dtypes live for good, so their addresses will do. */
+static uint64_t switch_token(PyObject *value) {
+    if (PyUnicode_CheckExact(value))
+        return (uint64_t)PyObject_Hash(value);
+    return PyLong_CheckExact(value) ? PyLong_AsUnsignedLongLongMask(value) : (uintptr_t)value;
+}
+
 static int add_switches(dg_walk *walk) {
     PyObject *switches = dg_torch_switches();
     int status = dg_add_token(walk, (uint64_t)dg_cpu_threads() << 8 | (uint64_t)dg_cpu_isa());
     for (Py_ssize_t i = 0; status == 0 && switches && i < PyTuple_GET_SIZE(switches); i++) {
         PyObject *value = PyObject_CallNoArgs(PyTuple_GET_ITEM(switches, i));
-        /* Torch's dtypes live for good, so their addresses will do. */
-        status = !value ? -1
-                        : dg_add_token(walk, PyLong_CheckExact(value) ? PyLong_AsUnsignedLongLongMask(value)
-                                                                      : (uintptr_t)value);
+        status = value ? dg_add_token(walk, switch_token(value)) : -1;
         Py_XDECREF(value);
     }
     return status;
@@ -147,8 +151,8 @@ bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor) {
     const dg_layout *then = &tensor->memory.layout;
     dg_memory now;
     if (dg_describe(object, &now) || now.address != tensor->memory.address ||
-        now.layout.dtype != then->dtype || now.read_only != tensor->memory.read_only ||
-        !dg_same_strides(&now.layout, then))
+        now.backend != tensor->memory.backend || now.layout.dtype != then->dtype ||
+        now.read_only != tensor->memory.read_only || !dg_same_strides(&now.layout, then))
         return false;
     const bool same_flags = (walk->is_state && !walk->training) || !dg_is_torch_tensor(object) ||
                             dg_torch_flags(object) == tensor->flags;

@@ -108,6 +108,7 @@ static int remember(dg_walk *walk, PyObject *object) {
 
 static int add_layout(dg_walk *walk, const dg_memory *memory) {
     const dg_layout *layout = &memory->layout;
+    TRY(dg_add_token(walk, (uintptr_t)memory->backend));
     TRY(dg_add_token(walk, (uint64_t)layout->rank << 16 | (uint64_t)layout->dtype << 8 | memory->read_only));
     for (int axis = 0; axis < layout->rank; axis++) {
         TRY(dg_add_token(walk, (uint64_t)layout->shape[axis]));

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dsgraph._C import Graphed
+from dsgraph._C import Graphed, cuda_trim
 from dsgraph._capture.wrapper import wrapper_of
 
 
@@ -38,7 +38,11 @@ def stats(graphed: Graphed) -> Stats:
 
 def reset(graphed: Graphed) -> None:
     """Forget every program and decline, free their memory, and set the counts to zero."""
-    wrapper_of(graphed)[0].reset()
+    wrapper = wrapper_of(graphed)[0]
+    on_gpu = any(arena.device != "cpu" for arena in list(wrapper.arenas))
+    wrapper.reset()
+    if on_gpu:
+        cuda_trim()
 
 
 def unwrap(graphed: Graphed) -> Any:

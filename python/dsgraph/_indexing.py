@@ -26,7 +26,8 @@ def take(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     position = _C.zeros((), dtype=_C.int64)
     for axis, index in chosen.items():
         # Looking each index up in a range checks and wraps it against its own dimension.
-        position = position * x.shape[axis] + select(_C.arange(x.shape[axis]), 0, index, wrap=True)
+        checked = select(_C.arange(x.shape[axis], device=x.device), 0, index, wrap=True)
+        position = position * x.shape[axis] + checked
     # Dimensions indexed side by side stay in place. Otherwise they go first.
     first = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
     others = [axis for axis in range(x.ndim) if axis not in chosen]
@@ -79,7 +80,7 @@ def get_item(x: Tensor, given: tuple[Any, ...]) -> Tensor:
         elif isinstance(item, Tensor) and item.dtype is _C.bool:
             _check_mask(item, view.shape[len(indices) : len(indices) + item.ndim])
             _C.give_up("data-dependent", "the shape of a result depends on a mask's values")
-            indices += [_C.tensor(positions) for positions in item.numpy().nonzero()]
+            indices += [_C.tensor(positions) for positions in item.cpu().numpy().nonzero()]
         elif isinstance(item, Tensor):
             indices.append(item)
     return take(view, indices)
@@ -92,7 +93,8 @@ def set_item(x: Tensor, given: tuple[Any, ...], value: Any) -> None:
             "assignment takes integers, slices, None and Ellipsis, or a single mask, as its index"
         )
     _check_mask(mask, x.shape[: mask.ndim])
-    filling = _C.tensor(value, dtype=x.dtype)
+    filling = _C.tensor(value, dtype=x.dtype, device=x.device)
     if filling.numel() != 1:
         raise ValueError(f"assignment through a mask takes one value, got shape {filling.shape}")
-    x.copy_(_C.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), filling.reshape(()), x))
+    mask = mask.to(x.device).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+    x.copy_(_C.where(mask, filling.reshape(()), x))

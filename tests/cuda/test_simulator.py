@@ -16,7 +16,7 @@ import torch
 from simulator import client
 from simulator.client import allocate, api, create, download, launch, on_device, upload
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 3, 200, 201
 NOT_READY, ILLEGAL_ADDRESS, ASSERT, ILLEGAL_INSTRUCTION, MISALIGNED, LAUNCH_FAILED = (

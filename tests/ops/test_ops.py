@@ -17,13 +17,14 @@ import dsgraph as dg
 from dsgraph import _C
 
 GUARD_BYTES = 256
-TARGETS = [("cpu", name) for name in _C.instruction_sets()]
+CPU_TARGETS = [pytest.param(("cpu", name), id=f"cpu-{name}") for name in _C.instruction_sets()]
+TARGETS = [*CPU_TARGETS, pytest.param(("cuda", _C.instruction_sets()[-1]), id="cuda", marks=pytest.mark.cuda)]
 LAYOUTS = ("row_major", "channels_last", "misaligned", "reversed", "gaps")
 ELEMENTWISE = {name for name, elementwise in _C.op_names().items() if elementwise}
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder")
 
 
-@pytest.fixture(params=TARGETS, ids="-".join)
+@pytest.fixture(params=TARGETS)
 def device(request):
     name, instruction_set = request.param
     _C.use_instruction_set(instruction_set)
@@ -34,7 +35,7 @@ def device(request):
 class Fenced:
     """A tensor whose every gap and edge is filled with 0xFF bytes."""
 
-    def __init__(self, values, layout):
+    def __init__(self, values, layout, device):
         order = list(range(values.ndim))
         if layout == "reversed":
             order.reverse()
@@ -44,11 +45,18 @@ class Fenced:
         for axis in reversed(order):
             strides[axis], step = step, step * max(1, values.shape[axis])
         self.memory = torch.full((2 * GUARD_BYTES + step * values.itemsize,), 0xFF, dtype=torch.uint8)
-        self.skew = int(layout == "misaligned")
-        self.tensor = self.flat(self.memory, values.dtype).as_strided(
-            values.shape, strides, GUARD_BYTES // values.itemsize
-        )
+        self.skew = int(layout == "misaligned" and device == "cpu")
+        offset = GUARD_BYTES // values.itemsize + (layout == "misaligned" and device != "cpu")
+        self.tensor = self.flat(self.memory, values.dtype).as_strided(values.shape, strides, offset)
         self.tensor.copy_(values)
+        self.whole = as_ours(self.flat(self.memory, values.dtype)).to(device)
+        self.ours = _C.as_strided(self.whole, values.shape, strides, offset)
+
+    def fetch(self):
+        """Brings `memory` and `tensor` up to date with `ours`."""
+        if self.whole.device != "cpu":
+            as_ours(self.flat(self.memory, self.tensor.dtype)).copy_(self.whole)
+        return self
 
     def flat(self, memory, dtype):
         return torch.frombuffer(
@@ -129,21 +137,21 @@ def run_case(op, case, dtype, layout, special, device):
         )
         for position, operand in enumerate(case.operands)
     ]
-    fenced = [Fenced(values, layout) for values in operands]
+    fenced = [Fenced(values, layout, device) for values in operands]
     before = [x.memory.clone() for x in fenced]
-    tensors = [as_ours(x.tensor).to(device) for x in fenced]
+    tensors = [x.ours for x in fenced]
 
     graphed = dg.Graphed(lambda *tensors: case.ours(*tensors), strict=True)
-    eager = as_torch(graphed(*tensors).to("cpu"))
+    eager = as_torch(graphed(*tensors))
     assert_within(eager, case, operands, label)
 
-    out = Fenced(torch.zeros_like(eager), layout)
+    out = Fenced(torch.zeros_like(eager), layout, device)
     fence = out.fence()
-    dg.call_into(graphed, as_ours(out.tensor), *tensors)
+    dg.call_into(graphed, out.ours, *tensors)
     assert dg.stats(graphed).replays == 1, label
-    assert_within(out.tensor, case, operands, label + ", replayed")
+    assert_within(out.fetch().tensor, case, operands, label + ", replayed")
     assert torch.equal(out.fence(), fence), f"{label}: wrote outside its output"
-    assert all(torch.equal(x.memory, old) for x, old in zip(fenced, before, strict=True)), (
+    assert all(torch.equal(x.fetch().memory, old) for x, old in zip(fenced, before, strict=True)), (
         f"{label}: wrote to an input"
     )
     return bool(re.search(rf"\b{op}\(", str(only_program(graphed))))
@@ -165,6 +173,7 @@ def test_every_op_has_cases():
 
 
 @pytest.mark.parametrize(("op", "ulps"), [("exp", 1.5), ("tanh", 2), ("erf", 2)])
+@pytest.mark.parametrize("device", CPU_TARGETS, indirect=True)
 def test_vector_math_across_the_whole_float32_range(op, ulps, device):
     x = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
     actual = as_torch(getattr(dg, op)(as_ours(x).to(device)))
@@ -180,13 +189,13 @@ def test_vector_math_across_the_whole_float32_range(op, ulps, device):
 def test_half_conversions_match_torch_for_every_value_and_every_tie(name, device):
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(getattr(torch, name))
     torch.testing.assert_close(
-        as_torch(as_ours(halves).to(dg.float32)), halves.float(), rtol=0, atol=0, equal_nan=True
+        as_torch(as_ours(halves).to(device).to(dg.float32)), halves.float(), rtol=0, atol=0, equal_nan=True
     )
     ties = ((halves[1:].double() + halves[:-1].double()) / 2).float()
     singles = torch.cat(
         [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65519.9, 65520, 1e38])]
     )
-    actual = as_torch(as_ours(singles).to(getattr(dg, name)))
+    actual = as_torch(as_ours(singles).to(device).to(getattr(dg, name)))
     torch.testing.assert_close(actual, singles.to(halves.dtype), rtol=0, atol=0, equal_nan=True)
 
 

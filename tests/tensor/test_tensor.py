@@ -146,7 +146,8 @@ def test_a_write_from_overlapping_memory_reads_the_old_values():
         ("dg.tensor(['a'])", TypeError, "dtype"),
         ("dg.tensor(np.zeros(1, np.int16))", TypeError, "int16"),
         ("dg.tensor([[1], [1, 2]])", ValueError, "inhomogeneous"),
-        ("x.to('cuda')", ValueError, "cuda"),
+        ("x.to('mps')", ValueError, "no device 'mps'"),
+        ("x.to('cuda:-1')", ValueError, "no device"),
         ("dg.set_num_threads(0)", ValueError, "1 to 256"),
     ],
 )

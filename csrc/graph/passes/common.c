@@ -21,14 +21,14 @@ typedef struct {
     char content[SMALL_CONSTANT];
 } identity;
 
-static bool identify(const dg_graph *graph, const dg_node *node, identity *id) {
+static bool identify(const dg_node *node, identity *id) {
     *id = (identity){(int32_t)node->op, node->num_inputs, node->attrs, node->layout, node->view, {0}};
     if (node->op != DG_OP_CONSTANT)
         return !(dg_ops[node->op].flags & DG_EFFECT);
     const int64_t bytes = dg_bytes(&node->layout);
-    dg_error ignored;
-    return bytes <= SMALL_CONSTANT &&
-           graph->backend->copy(id->content, node->constant->data, bytes, &ignored) == DG_OK;
+    if (bytes <= SMALL_CONSTANT)
+        memcpy(id->content, node->constant->data, (size_t)bytes);
+    return bytes <= SMALL_CONSTANT;
 }
 
 static uint64_t mix(uint64_t hash, uint64_t word) {
@@ -51,8 +51,7 @@ static bool is_same(const dg_graph *graph, dg_value value, const identity *id, c
     const dg_node *node = dg_node_at(graph, value);
     identity other;
     /* Bytes, not values: 0.0 and -0.0 must differ. */
-    bool same =
-        identify(graph, node, &other) && memcmp((const char *)id, (const char *)&other, sizeof other) == 0;
+    bool same = identify(node, &other) && memcmp((const char *)id, (const char *)&other, sizeof other) == 0;
     for (int i = 0; same && i < node->num_inputs; i++)
         same = node->inputs[i] == inputs[i];
     return same;
@@ -61,7 +60,7 @@ static bool is_same(const dg_graph *graph, dg_value value, const identity *id, c
 static dg_value merge_node(const dg_rewriter *rewriter, dg_node *node) {
     const table *seen = rewriter->context;
     identity id;
-    if (!identify(rewriter->to, node, &id))
+    if (!identify(node, &id))
         return dg_graph_add(rewriter->to, node);
     uint64_t slot = hash_node(&id, node->inputs) & seen->mask;
     while (seen->slots[slot] && !is_same(rewriter->to, seen->slots[slot] - 1, &id, node->inputs))

@@ -33,7 +33,7 @@ static dg_value fold(dg_graph *graph, const dg_node *node, int64_t *spent) {
     dg_value value = DG_NO_VALUE;
     if (!foldable) {
         value = dg_graph_add(graph, node);
-    } else if (dg_allocate(graph->backend, &result, &graph->error) == DG_OK &&
+    } else if (dg_allocate(graph->backend->host, &result, &graph->error) == DG_OK &&
                evaluate(node, inputs, &result, &graph->error) == DG_OK) {
         *spent += result.storage->bytes;
         value = dg_graph_constant(graph, &result);

@@ -32,8 +32,8 @@ dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *er
 }
 
 dg_status dg_optimize(dg_graph *graph, dg_error *error) {
-    static dg_pass *const pipeline[] = {dg_drop_dead, dg_fold_constants, dg_simplify, dg_merge_common,
-                                        dg_drop_dead, dg_choose_layouts, dg_fuse};
+    static dg_pass *const pipeline[] = {dg_drop_dead, dg_fold_constants, dg_simplify,       dg_merge_common,
+                                        dg_drop_dead, dg_sink_checks,    dg_choose_layouts, dg_fuse};
     for (int i = 0; i < DG_COUNT(pipeline); i++) {
         DG_TRY(pipeline[i](graph, error));
         DG_TRY(dg_graph_verify(graph, error));

@@ -8,7 +8,8 @@
 dg_status dg_optimize(dg_graph *graph, dg_error *error);
 
 typedef dg_status dg_pass(dg_graph *graph, dg_error *error);
-dg_pass dg_fold_constants, dg_simplify, dg_merge_common, dg_drop_dead, dg_choose_layouts, dg_fuse;
+dg_pass dg_fold_constants, dg_simplify, dg_merge_common, dg_drop_dead, dg_sink_checks, dg_choose_layouts,
+    dg_fuse;
 
 /* What a rule returns for a node that nothing will use. */
 enum { DG_DROPPED = -2 };

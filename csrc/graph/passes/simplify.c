@@ -19,11 +19,8 @@ static dg_value simplify_view(dg_graph *graph, dg_value base, const dg_layout *v
 
 static bool is_one(const dg_graph *graph, dg_value value) {
     const dg_node *root = dg_node_at(graph, dg_graph_root(graph, value));
-    double element = 0; /* room for any dtype */
-    dg_error ignored;
     return root->op == DG_OP_CONSTANT && dg_numel(&root->layout) == 1 &&
-           graph->backend->copy(&element, root->constant->data, dg_bytes(&root->layout), &ignored) == DG_OK &&
-           dg_scalar_real(dg_scalar_load(root->layout.dtype, &element)) == 1;
+           dg_scalar_real(dg_scalar_load(root->layout.dtype, root->constant->data)) == 1;
 }
 
 /* The operand that the node only passes on, or DG_NO_VALUE. */

@@ -58,7 +58,7 @@ for _name in _READERS:
 
 
 def among(call: _C.Snapshot) -> list[np.ndarray]:
-    return [tensor for tensor, _, _ in call.tensors() if isinstance(tensor, np.ndarray)]
+    return [tensor for tensor, *_ in call.tensors() if isinstance(tensor, np.ndarray)]
 
 
 def watching(function: Callable[..., Any], call: _C.Snapshot) -> Callable[..., Any]:

@@ -37,20 +37,34 @@ def _as_ours(value: Any) -> _C.Tensor:
     return torch.shared(value) if torch and torch.is_tensor(value) else _C.Tensor(value)
 
 
+def _copy_between(path: str, place: Any, tensor: Any) -> tuple[Any, Any]:
+    """The two ends of one copy. Torch copies its own GPU tensors, since they are on its streams."""
+    try:
+        to, source = _as_ours(place), _as_ours(tensor)
+    except TypeError:
+        raise TypeError(f"call_into: {path} must be a tensor, as that part of the result is") from None
+    if (to.shape, to.dtype) != (source.shape, source.dtype):
+        raise ValueError(
+            f"call_into: {path} is {to.dtype}{to.shape}, but the result is {source.dtype}{source.shape}"
+        )
+    torch = torch_support()
+    if not (torch and any(torch.is_tensor(end) and end.is_cuda for end in (place, tensor))):
+        return to, source
+    if not (torch.is_tensor(place) and torch.is_tensor(tensor)):
+        raise TypeError(f"call_into: on a GPU, {path} and that part of the result must be of one library")
+    return torch.writable(place), tensor.detach()
+
+
 def copy_result(out: Any, result: Any) -> None:
-    copies = []
-    for path, place, tensor in _pairs(out, result, "out", set()):
-        try:
-            to, source = _as_ours(place), _as_ours(tensor)
-        except TypeError:
-            raise TypeError(f"call_into: {path} must be a tensor, as that part of the result is") from None
-        if (to.shape, to.dtype) != (source.shape, source.dtype):
-            raise ValueError(
-                f"call_into: {path} is {to.dtype}{to.shape}, but the result is {source.dtype}{source.shape}"
-            )
-        copies.append((place, to, source))
+    copies = [
+        (place, *_copy_between(path, place, tensor))
+        for path, place, tensor in _pairs(out, result, "out", set())
+    ]
     # A result can be a view of an input that is also a destination.
-    sources = [source.clone() if len(copies) > 1 else source for _, _, source in copies]
+    sources = [
+        source.clone() if len(copies) > 1 or not isinstance(source, _C.Tensor) else source
+        for _, _, source in copies
+    ]
     torch = torch_support()
     for (place, to, _), source in zip(copies, sources, strict=True):
         to.copy_(source)

@@ -14,6 +14,7 @@ class Member(NamedTuple):
     number: int
     """Its position among its snapshot's tensors."""
     tensor: Any
+    device: str
 
 
 @dataclass
@@ -28,9 +29,9 @@ class Regions:
 
     def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         members = [
-            Member(address, address + size, snapshot is state, number, tensor)
+            Member(address, address + size, snapshot is state, number, tensor, device)
             for snapshot in (call, state)
-            for number, (tensor, address, size) in enumerate(snapshot.tensors())
+            for number, (tensor, address, size, device) in enumerate(snapshot.tensors())
             if size
         ]
         self.all: list[Region] = []
@@ -41,8 +42,12 @@ class Regions:
             self.all[-1].members.append(member)
         self._starts = [region.start for region in self.all]
 
-    def spans(self) -> list[tuple[int, int]]:
-        return [(region.start, region.end - region.start) for region in self.all]
+    def spans(self) -> list[tuple[int, int, str, bool]]:
+        """For each region, the fields of a dg_region."""
+        return [
+            (r.start, r.end - r.start, r.members[0].device, any(member.in_state for member in r.members))
+            for r in self.all
+        ]
 
     def sources(self) -> tuple[tuple[bool, int], ...]:
         """For each region, the tensor that starts where it does."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture.recipe import Output
-from dsgraph._errors import Decline
+from dsgraph._errors import CaptureError, Decline, EagerWarning
 
 _TOLERANCES = {_C.float64: 1e-6, _C.float32: 1e-2, _C.float16: 0.1, _C.bfloat16: 0.25}
 _SHARE_THAT_MAY_DIFFER = 0.02
@@ -35,17 +35,26 @@ def _agree(actual: _C.Tensor, expected: _C.Tensor) -> bool:
 
 
 def check_outputs(
-    replay: _C.Replay, state: _C.Snapshot, call: _C.Snapshot, arenas: list[_C.Tensor], expected: list[Output]
+    replay: _C.Replay,
+    state: _C.Snapshot,
+    call: _C.Snapshot,
+    arenas: list[_C.Tensor],
+    expected: list[Output],
+    device: str,
 ) -> None:
     try:
         outputs = replay.trial(state, call, arenas)
+    except (CaptureError, EagerWarning):  # about a failed capture
+        raise
     except Exception as error:
-        reason = "limit" if isinstance(error, MemoryError) else "self-check"
+        if device != "cpu" and isinstance(error, IndexError | ZeroDivisionError):
+            raise  # the recorded call's own, which a GPU reports late
+        reason = "limit" if type(error).__name__.endswith("MemoryError") else "self-check"
         raise Decline(reason, f"its program failed on the recorded inputs: {error!r}") from None
     if outputs is None:
         raise Decline("host-read", "it reads a value on the host that rounds differently in its program")
     for position, (output, (kind, tensor, shown)) in enumerate(zip(outputs, expected, strict=True)):
-        if not _agree(*(_C.as_strided(kind.shared(whole), *shown) for whole in (output, tensor))):
+        if not _agree(*(_C.as_strided(kind.on_host(whole), *shown) for whole in (output, tensor))):
             raise Decline(
                 "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
             )

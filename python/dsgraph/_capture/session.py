@@ -12,6 +12,9 @@ from dsgraph._capture.self_check import check_outputs
 from dsgraph._capture.tensors import OwnTensors, TensorKind
 from dsgraph._errors import Decline, Unsettled
 
+MOST_UPLOADED = 1 << 20
+"""Bytes of weights on the CPU that a GPU's program may use. It has to upload them on every call."""
+
 
 class _FirstDecline:
     """Apart from the Session, so that no cycle keeps a call's tensors alive until the collector runs."""
@@ -28,7 +31,8 @@ def _has_strays(kinds: list[TensorKind], recipe: Recipe) -> bool:
 
 
 class Session:
-    def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+    def __init__(self, state: _C.Snapshot, call: _C.Snapshot, *, lowers: bool) -> None:
+        """Unless it `lowers` them, all of torch's ops become foreign steps."""
         self._state, self._call = state, call
         self._regions = Regions(state, call)
         self._first = _FirstDecline()
@@ -38,7 +42,7 @@ class Session:
             self._regions.spans(), self._first.note, watched, hidden_state.on_watched_call
         )
         torch = torch_support()
-        self._torch = torch.recorder(self._recording, self._regions, state, call) if torch else None
+        self._torch = torch.recorder(self._recording, self._regions, state, call, lowers) if torch else None
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the target, once and for real."""
@@ -53,7 +57,26 @@ class Session:
             self._first.note("random", "it draws from a NumPy generator or a counter")
         return result
 
-    def build(self, result: Any, arenas: list[_C.Tensor], max_bytes: int) -> _C.Replay:
+    def lowered_for_gpu(self) -> bool:
+        """Whether the program would use our GPU kernels in place of some of torch's."""
+        return self._recording.device() != "cpu" and self._torch is not None and self._torch.has_lowered
+
+    def _check_devices(self, program: _C.Program, recipe: Recipe) -> None:
+        if program.uploaded_bytes > MOST_UPLOADED:
+            raise Decline(
+                "unsupported", f"it uses a GPU, and {program.uploaded_bytes} bytes of weights on the CPU"
+            )
+        tensors = [tensor for snapshot in (self._state, self._call) for tensor, *_ in snapshot.tensors()]
+        tensors += [output.tensor for output in recipe.outputs]
+        ours_on_gpu = any(isinstance(tensor, _C.Tensor) and tensor.device != "cpu" for tensor in tensors)
+        if ours_on_gpu and self._torch and self._torch.tensors.on_gpu:
+            raise Decline(
+                "unsupported", "it has both dsgraph's and torch's GPU tensors, whose streams differ"
+            )
+
+    def build(
+        self, result: Any, arenas: list[_C.Tensor], max_bytes: int, on_failed_capture: Callable[[str], None]
+    ) -> _C.Replay:
         """Raises Decline if the call cannot be replayed."""
         kinds: list[TensorKind] = [
             OwnTensors(self._recording),
@@ -69,6 +92,8 @@ class Session:
         except MemoryError:
             raise Decline("limit", "there is no memory for its program") from None
         except (ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
+            if (device := self._recording.device()) != "cpu":
+                raise Decline("device", f"its program could not be built for {device}: {error}") from None
             raise Decline(
                 "internal", f"building its program failed, which is a bug in dsgraph: {error}"
             ) from None
@@ -80,10 +105,21 @@ class Session:
             gc.collect()  # they may only be garbage in a cycle
             if _has_strays(kinds, recipe):
                 raise Unsettled("state", "on every call it keeps a new tensor where guards cannot follow")
+        self._check_devices(program, recipe)
         if (needed := program.arena_bytes + program.constant_bytes) > max_bytes:
             raise Decline("limit", f"its program needs {needed} bytes, and max_bytes is {max_bytes}")
         foreign = tuple((step, step.has_effects) for step in self._torch.foreign_steps) if self._torch else ()
-        replay = _C.Replay(program, self._regions.sources(), *recipe.encoded(), foreign, recipe.flatness)
+        device = self._recording.device()
+        replay = _C.Replay(
+            program,
+            self._regions.sources(),
+            *recipe.encoded(),
+            foreign,
+            recipe.flatness,
+            on_torchs_stream=self._torch is not None and self._torch.tensors.on_gpu,
+            capturer=self._torch.capturer(device) if self._torch else None,
+            on_failed_capture=on_failed_capture,
+        )
         if not any(self._recording.written()) and not any(has_effects for _, has_effects in foreign):
-            check_outputs(replay, self._state, self._call, arenas, recipe.outputs)
+            check_outputs(replay, self._state, self._call, arenas, recipe.outputs, device)
         return replay

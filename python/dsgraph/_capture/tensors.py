@@ -38,8 +38,8 @@ class TensorKind(Protocol):
     def view(base: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         """A view at an offset from the first element of `base`."""
 
-    def shared(self, tensor: Any) -> _C.Tensor:
-        """One of our tensors over the same memory."""
+    def on_host(self, tensor: Any) -> _C.Tensor:
+        """One of our tensors with this dense one's strides and values, on the CPU."""
 
     def count_strays(self, outputs: list[Any]) -> int:
         """How many tensors that the call made are still alive, apart from these outputs' memory."""
@@ -64,14 +64,14 @@ class OwnTensors:
         return tensor
 
     def allocator(self, like: _C.Tensor) -> Callable[[], _C.Tensor]:
-        return functools.partial(_C.empty_strided, like.shape, like.stride(), like.dtype)
+        return functools.partial(_C.empty_strided, like.shape, like.stride(), like.dtype, like.device)
 
     @staticmethod
     def view(base: _C.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> _C.Tensor:
         return _C.as_strided(base, shape, strides, offset)
 
-    def shared(self, tensor: _C.Tensor) -> _C.Tensor:
-        return tensor
+    def on_host(self, tensor: _C.Tensor) -> _C.Tensor:
+        return tensor.cpu()
 
     def marker(self, written: object) -> None:
         return None

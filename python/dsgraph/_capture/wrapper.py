@@ -1,6 +1,7 @@
 """The policy behind a Graphed: when to record, when to decline, and what to keep."""
 
 import enum
+import functools
 import inspect
 import operator
 import threading
@@ -95,6 +96,7 @@ class Wrapper(_C.Cache):
             self._declined: dict[bytes, _Verdict] = {}  # for the present generation
             self._unsettled: dict[bytes, _Unsettled] = {}
             self._warned: dict[tuple[str, str], None] = {}
+            self._lowers = True  # until our GPU kernels fail this target
 
     def function(self, method: str | None) -> Callable[..., Any]:
         function: Callable[..., Any] = self.target if method is None else getattr(self.target, method)
@@ -161,17 +163,26 @@ class Wrapper(_C.Cache):
     ) -> Any:
         captured = False
         try:
-            session = Session(state, call)
+            session = Session(state, call, lowers=self._lowers)
             result = session.run(function, args, kwargs)
             verdict = None
             try:
                 self._check_settled(state)
-                self._keep(state, call.key(), session.build(result, self.arenas, self.options.max_bytes))
+                on_failed_capture = functools.partial(
+                    _report_failed_capture, self._name(), self.options.strict
+                )
+                replay = session.build(result, self.arenas, self.options.max_bytes, on_failed_capture)
+                self._keep(state, call.key(), replay)
                 captured = True
             except Unsettled as decline:
                 verdict = self._count_unsettled(call, _Verdict.of(decline, call))
             except Decline as decline:
-                verdict = _note(self._declined, call.key(), _Verdict.of(decline, call))
+                if decline.reason in ("self-check", "device") and session.lowered_for_gpu():
+                    self._lowers = False
+                    decline.cause += "; from the next call on, its graphs will hold torch's own kernels"
+                    verdict = _Verdict.of(decline, call)
+                else:
+                    verdict = _note(self._declined, call.key(), _Verdict.of(decline, call))
         finally:
             self.captures += captured
             self.eager_calls += not captured
@@ -228,8 +239,11 @@ class Wrapper(_C.Cache):
         if any(arena.numel() > arena_bytes for arena in list(self.arenas)):
             self.arenas.clear()
 
+    def _name(self) -> str:
+        return str(getattr(self.target, "__qualname__", type(self.target).__name__))
+
     def _report(self, verdict: _Verdict) -> None:
-        name = getattr(self.target, "__qualname__", type(self.target).__name__)
+        name = self._name()
         why = f"{verdict.cause} ({verdict.place})"
         if self.options.strict:
             raise CaptureError(f"cannot replay {name}: {why}", verdict.reason)
@@ -240,10 +254,18 @@ class Wrapper(_C.Cache):
             )
 
 
+def _report_failed_capture(name: str, strict: bool, cause: str) -> None:
+    """The call has run, and is right."""
+    if strict:
+        raise CaptureError(f"cannot capture {name} as a CUDA graph: {cause}", "capture")
+    message = f"{name} replays kernel by kernel, because its CUDA graph could not be captured: {cause}"
+    warnings.warn(EagerWarning(message, "capture"), stacklevel=_caller_level())
+
+
 def _caller_level() -> int:
-    """The stack level, for a warning from `_report`, of whoever called the wrapper."""
+    """The stack level, for a warning from this module, of whoever called the wrapper."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals is globals():
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back
     return level - 1
 

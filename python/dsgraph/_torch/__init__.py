@@ -1,6 +1,7 @@
 """The only package that imports torch. Importing it connects the C core to torch's tensors."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,10 +10,10 @@ from torch.nn.modules import module as torch_module
 
 from dsgraph import _C
 from dsgraph._errors import Decline
-from dsgraph._torch import shadows
+from dsgraph._torch import gpu, shadows
 from dsgraph._torch.recorder import TorchRecorder
 
-_SWITCHES = (
+_SWITCHES: tuple[Callable[[], object], ...] = (
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     torch.get_default_dtype,
@@ -24,12 +25,13 @@ _SWITCHES = (
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch._C._is_tracing,
+    *gpu.switches(),
 )
 """Global settings that can change what a call does. Their values are part of every key."""
 
 
 def _check_gradients(modules: list[torch.nn.Module], call: _C.Snapshot) -> None:
-    if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor, _, _ in call.tensors()):
+    if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor, *_ in call.tensors()):
         raise Decline(
             "grad", "an argument requires grad; call it under torch.no_grad() or detach the argument"
         )
@@ -58,6 +60,16 @@ class TorchSupport:
         return isinstance(value, torch.Tensor)
 
     @staticmethod
+    def writable(tensor: torch.Tensor) -> torch.Tensor:
+        """The same memory, with no autograd or inference mode to object to a write."""
+        return shadows.as_torch(shadows.shared(tensor))
+
+    @staticmethod
+    def note_use_on_default_stream(tensor: torch.Tensor) -> None:
+        """Keeps torch from reusing its memory on another stream while our kernels are still queued."""
+        tensor.record_stream(torch.cuda.default_stream(tensor.device))
+
+    @staticmethod
     def inference() -> AbstractContextManager[Any]:
         return torch.no_grad()
 
@@ -78,6 +90,8 @@ class TorchSupport:
             raise Decline(
                 "mode", "a torch dispatch mode, function mode or trace is active, and has to see every op"
             )
+        if gpu.is_capturing():
+            raise Decline("mode", "it is called inside the capture of another CUDA graph")
         if modules and any(self.global_state()):
             raise Decline("hooks", "global forward hooks have to fire on every call")
         for module in modules:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from dsgraph import _C
+from dsgraph._torch import gpu
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
-from dsgraph._torch.shadows import as_torch
+from dsgraph._torch.shadows import as_torch, shared
 
 
 class _Input:
@@ -16,6 +17,26 @@ class _Input:
 class _Expected(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
+
+
+def _as_recorded(operand: _C.Tensor, on_cpu: bool, strides: tuple[int, ...]) -> torch.Tensor:
+    """In a GPU's program every value lies there. Torch's GPU kernels are also particular about strides."""
+    if operand.device == "cpu":
+        return as_torch(operand)
+    tensor = as_torch(operand.cpu() if on_cpu else operand)
+    if all(size <= 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides) if tensor.numel() else tensor
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    if _C.may_repeat(distinct.shape, strides):
+        return tensor
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).as_strided(tensor.shape, strides)
+
+
+def _store(place: _C.Tensor, value: torch.Tensor) -> None:
+    if value.is_cpu and place.device != "cpu":
+        place.copy_(shared(value))
+    else:
+        as_torch(place).copy_(value)
 
 
 class ForeignStep:
@@ -28,11 +49,10 @@ class ForeignStep:
         inputs = tensors_in((args, kwargs))
         written = {id(tensor) for tensor in op.written(args, kwargs)}
         self.op = op
-        self.has_effects = op.is_random or not op.is_aten
-        self.num_inputs = len(inputs)
+        self.has_effects = op.draws(args, kwargs) or not op.is_aten
+        self.capturable = gpu.is_capturable(op, args, kwargs, result)
         self.written_positions = [position for position, tensor in enumerate(inputs) if id(tensor) in written]
-        # Torch draws differently into a tensor with gaps.
-        self._written_strides = [inputs[position].stride() for position in self.written_positions]
+        self._forms = [(tensor.is_cpu, tensor.stride()) for tensor in inputs]
         self._arguments = mapped((args, kwargs), torch.Tensor, lambda _: _Input())
         # For each leaf of the result: its position, and the tensor or the value that it has to be.
         self._expected = [
@@ -53,22 +73,23 @@ class ForeignStep:
         )
 
     def __call__(self, *operands: _C.Tensor) -> bool:
-        tensors = [as_torch(operand) for operand in operands]
-        inputs, places = tensors[: self.num_inputs], iter(tensors[self.num_inputs :])
+        inputs = [_as_recorded(operand, *form) for operand, form in zip(operands, self._forms, strict=False)]
+        places = iter(operands[len(inputs) :])
         if not self.op.is_aten:  # it may keep them, and the arena will be overwritten
             inputs = [tensor.clone() for tensor in inputs]
-        for position, strides in zip(self.written_positions, self._written_strides, strict=True):
+        for position in self.written_positions:  # torch draws differently into a tensor with gaps
             old = inputs[position]
-            inputs[position] = old.new_empty_strided(old.shape, strides).copy_(old)
+            inputs[position] = old.new_empty_strided(old.shape, self._forms[position][1]).copy_(old)
         supply = iter(inputs)
         args, kwargs = mapped(self._arguments, _Input, lambda _: next(supply))
         with torch._C._DisableAutocast():  # the recording already holds its casts
             result = self.op.overload(*args, **kwargs)
+        result = result[0] if self.op.is_gpu_attention else result
         if not self._is_as_recorded(result):
             return False
         for value in (*(inputs[position] for position in self.written_positions), *self.new_tensors(result)):
             place = next(places)
             if place.shape != value.shape:
                 return False
-            place.copy_(value.detach())
+            _store(place, value.detach())
         return True

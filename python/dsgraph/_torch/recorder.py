@@ -6,6 +6,7 @@
 - the rest are foreign steps.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,11 @@ import torch
 from dsgraph import _C
 from dsgraph._capture.regions import Regions
 from dsgraph._errors import Decline
-from dsgraph._torch import lowering, refusals
+from dsgraph._torch import gpu, lowering, refusals
 from dsgraph._torch.foreign import ForeignStep
 from dsgraph._torch.modes import watching
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
-from dsgraph._torch.shadows import DTYPES, Shadows, check_supported, shared
+from dsgraph._torch.shadows import DTYPES, Shadows, on_host
 
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -41,12 +42,14 @@ def _dense_strides(tensor: torch.Tensor) -> list[int]:
 
 class TorchRecorder:
     def __init__(
-        self, recording: _C.Recording, regions: Regions, state: _C.Snapshot, call: _C.Snapshot
+        self, recording: _C.Recording, regions: Regions, state: _C.Snapshot, call: _C.Snapshot, lowers: bool
     ) -> None:
         self._recording = recording
-        self._arguments = {id(tensor) for tensor, _, _ in call.tensors()}
+        self._lowers = lowers
+        self.has_lowered = False
+        self._arguments = {id(tensor) for tensor, *_ in call.tensors()}
         self._trusts_host_data = all(
-            isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, _, _ in call.tensors()
+            isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, *_ in call.tensors()
         )
         self._foreign_checks = refusals.ForeignChecks(state, call)
         self._has_effects = False
@@ -56,6 +59,10 @@ class TorchRecorder:
 
     def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return watching(self, function)
+
+    @staticmethod
+    def capturer(device: str) -> Callable[[Callable[[int], None]], Callable[[], None]]:
+        return functools.partial(gpu.capture, device)
 
     def is_unguarded(self, tensor: torch.Tensor, attribute: str, *, assigns: bool) -> bool:
         """Whether this use of an attribute could go another way on a later call, or has to be redone."""
@@ -83,7 +90,7 @@ class TorchRecorder:
         shadow = self.tensors.of(tensor)
         if not self._recording.from_literals(shadow):
             self._refuse_after_effects()
-            self._recording.check(shadow, shared(tensor))
+            self._recording.check(shadow, on_host(tensor))
 
     def _refuse_after_effects(self) -> None:
         if self._has_effects:
@@ -101,7 +108,7 @@ class TorchRecorder:
             # The target may catch this and carry on, along a path that other values would not take.
             self.give_up("unsupported", f"{op.name} failed on the values that it was given")
             raise
-        self._attempt(self._record, op, args, kwargs, result, watched)
+        self._attempt(self._record, op, args, kwargs, result[0] if op.is_gpu_attention else result, watched)
         return result
 
     def _record(
@@ -120,7 +127,7 @@ class TorchRecorder:
             return None
         inputs, written, results = tensors_in((args, kwargs)), op.written(args, kwargs), tensors_in(result)
         for tensor in results:
-            check_supported(tensor)
+            self.tensors.admit(tensor)
         for tensor in written:
             self.tensors.check_writable(tensor)
         refusals.check_storage_use(op, args, kwargs, self.tensors)
@@ -136,7 +143,7 @@ class TorchRecorder:
                 "unsupported", f"the results of {op.name} share memory with its arguments or each other"
             )
         refusals.check_declared_writes(op, watched, written)
-        if not self._lower(op, args, kwargs, result) and not self._fold(op, inputs, written + new):
+        if not self._lower(op, args, kwargs, result) and not self._fold(op, args, kwargs, written + new):
             self._add_foreign(op, args, kwargs, result)
         return None
 
@@ -146,6 +153,19 @@ class TorchRecorder:
         else:
             self.tensors.add(tensor, value)
 
+    def _apply_rule(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_gpu: bool
+    ) -> _C.Tensor | None:
+        if not self._lowers:
+            return None
+        shadow_args, shadow_kwargs = mapped((args, kwargs), torch.Tensor, self.tensors.of)
+        # Torch's own waits would not report our fault flags, so a bad index has to fail as torch's does.
+        self._recording.follow_rules(on_gpu and gpu.allows_tf32(op), self.tensors.on_gpu)
+        try:
+            return lowering.lower(op.name, shadow_args, shadow_kwargs)
+        finally:
+            self._recording.follow_rules(False, False)
+
     def _lower(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
         is_uniform = op.base_name in _UNIFORM or op.name == "fill.Scalar"
         if (is_uniform or op.base_name in _UNINITIALISED) and "out" not in kwargs:
@@ -154,14 +174,14 @@ class TorchRecorder:
             value = _C.zeros((), dtype=DTYPES[result.dtype]) if first is None else first
             self._deliver(result, value.expand(result.shape), in_place=op.is_in_place)
             return True
-        shadow_args, shadow_kwargs = mapped((args, kwargs), torch.Tensor, self.tensors.of)
-        lowered = lowering.lower(op.name, shadow_args, shadow_kwargs)
         results = list(leaves(result))
+        lowered = self._apply_rule(op, args, kwargs, on_gpu=any(x.is_cuda for x in tensors_in(results)))
         # Where our shape or type promotion is not torch's, torch runs the op.
         if lowered is None or lowered.shape != results[0].shape:
             return False
         if not op.is_in_place and lowered.dtype is not DTYPES[results[0].dtype]:
             return False
+        self.has_lowered = True
         self._deliver(results[0], lowered, in_place=op.is_in_place)
         if len(results) > 1:
             self._defer(op, args, kwargs, result)
@@ -170,7 +190,6 @@ class TorchRecorder:
     def _defer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """An op's later results (statistics, indices) come from a foreign step, added only if one is used."""
         step = ForeignStep(op, args, kwargs, result)
-        step.has_effects = False  # attention is tagged as random, but is lowered only without dropout
         inputs = [self.tensors.of(tensor).clone() for tensor in tensors_in((args, kwargs))]
         tensors = step.new_tensors(result)
         places = [self._place_for(tensor) for tensor in tensors]
@@ -182,15 +201,21 @@ class TorchRecorder:
             recorder._append(step, inputs, places)
             for (reference, shape, strides, dtype), place in zip(later, places[1:], strict=True):
                 if (storage := reference()) is not None:
-                    recorder.tensors.add(torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides), place)
+                    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
+                        storage, 0, shape, strides
+                    )
+                    recorder.tensors.add(tensor, place)
 
         for tensor in tensors[1:]:
             self.tensors.add_lazily(tensor, define)
 
-    def _fold(self, op: Op, inputs: list[torch.Tensor], changed: list[torch.Tensor]) -> bool:
+    def _fold(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], changed: list[torch.Tensor]
+    ) -> bool:
+        inputs = tensors_in((args, kwargs))
         if (
             not op.is_aten
-            or op.is_random
+            or op.draws(args, kwargs)
             or any(tensor.numel() > _MOST_FOLDED_ELEMENTS and inputs for tensor in changed)
         ):
             return False
@@ -206,7 +231,7 @@ class TorchRecorder:
         return self._recording.symbolic(tensor.shape, _dense_strides(tensor), DTYPES[tensor.dtype])
 
     def _append(self, step: ForeignStep, inputs: list[_C.Tensor], places: list[_C.Tensor]) -> None:
-        self._recording.foreign(len(self.foreign_steps), len(inputs), (*inputs, *places))
+        self._recording.foreign(len(self.foreign_steps), len(inputs), (*inputs, *places), step.capturable)
         self.foreign_steps.append(step)
         self._has_effects |= step.has_effects
 

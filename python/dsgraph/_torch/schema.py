@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
-_WRITES_WHEN_TRAINING = {"native_batch_norm": (3, 4)}
+_WRITES_WHEN_TRAINING = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
 _WRITES_SILENTLY = {"batch_norm_update_stats": (1, 2)}
 """Arguments that these ops write without their schemas saying so."""
+_GPU_ATTENTION = frozenset(
+    f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")
+)
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,18 @@ class Op:
         return self.name.partition(".")[0]
 
     @property
-    def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.tags
+    def is_gpu_attention(self) -> bool:
+        """Their later results serve only the backward pass, and include seeds of dtypes that we lack."""
+        return self.base_name in _GPU_ATTENTION
+
+    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Attention is tagged as random, but is so only with dropout."""
+        if torch.Tag.nondeterministic_seeded not in self.tags:
+            return False
+        for position, argument in enumerate(self.overload._schema.arguments):
+            if self.is_aten and argument.name == "dropout_p":
+                return bool(args[position] if position < len(args) else kwargs.get("dropout_p", 0))
+        return True
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         values = [

@@ -29,8 +29,13 @@ def shared(tensor: torch.Tensor) -> _C.Tensor:
     return result
 
 
+def on_host(tensor: torch.Tensor) -> _C.Tensor:
+    return shared(tensor.cpu())
+
+
 def as_torch(tensor: _C.Tensor) -> torch.Tensor:
-    result: torch.Tensor = torch._C._from_dlpack(tensor.__dlpack__())
+    """Like `shared`, this orders no streams."""
+    result: torch.Tensor = torch._C._from_dlpack(tensor.__dlpack__(stream=-1))
     return result
 
 
@@ -61,11 +66,11 @@ def modules_in(*snapshots: _C.Snapshot) -> list[torch.nn.Module]:
     ]
 
 
-def check_supported(tensor: torch.Tensor) -> None:
+def _check_supported(tensor: torch.Tensor) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Decline("unsupported", f"it uses a {type(tensor).__name__}, a subclass of torch.Tensor")
-    if not tensor.is_cpu:
-        raise Decline("unsupported", f"it uses a tensor on {tensor.device}, and only the CPU is supported")
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.cuda)):
+        raise Decline("unsupported", f"it uses a tensor on {tensor.device}, which is no CPU or NVIDIA GPU")
     if tensor.dtype not in DTYPES:
         raise Decline("unsupported", f"it uses a {tensor.dtype} tensor")
     if (
@@ -84,6 +89,7 @@ class Shadows:
 
     def __init__(self, recording: _C.Recording, regions: Regions) -> None:
         self._recording, self._regions = recording, regions
+        self._gpus: set[int] = set()
         # Weak, so that a recorded call frees its temporaries as eager does. A function stands for a shadow
         # that it will define when called.
         self._made: weakref.WeakKeyDictionary[Any, _C.Tensor | Callable[[], None]] = (
@@ -98,6 +104,20 @@ class Shadows:
             for member in region.members
             if isinstance(member.tensor, torch.Tensor) and not member.tensor.is_inference()
         }
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self._gpus)
+
+    def admit(self, tensor: torch.Tensor) -> None:
+        """Declines what we cannot follow. Shadows have no device, so this tells the recording of a GPU."""
+        _check_supported(tensor)
+        if tensor.is_cuda and tensor.get_device() not in self._gpus:
+            self._gpus.add(tensor.get_device())
+            try:
+                self._recording.use_device(str(tensor.device))
+            except (RuntimeError, ValueError) as error:
+                raise Decline("device", str(error)) from None
 
     def is_fresh(self, tensor: torch.Tensor) -> bool:
         """Whether its memory was allocated during this call."""
@@ -117,7 +137,7 @@ class Shadows:
         self._excused.update(tensor.untyped_storage() for tensor in tensors)
 
     def of(self, tensor: torch.Tensor) -> _C.Tensor:
-        check_supported(tensor)
+        self.admit(tensor)
         dtype = DTYPES[tensor.dtype]
         if tensor.numel() == 0:
             return self._recording.symbolic(tensor.shape, tensor.stride(), dtype)
@@ -176,18 +196,18 @@ class Shadows:
 
     def literal(self, tensor: torch.Tensor) -> _C.Tensor:
         """Its present values, as constants."""
-        check_supported(tensor)
-        return self._recording.literal(shared(tensor.contiguous()))
+        self.admit(tensor)
+        return self._recording.literal(on_host(tensor.contiguous()))
 
     def add_host_data(self, tensor: torch.Tensor, *, trusted: bool) -> None:
         """For a tensor from `torch.tensor`, or over an array. Unless `trusted`, it must be an argument's."""
-        check_supported(tensor)
+        self.admit(tensor)
         if tensor.numel() and self._region_of(tensor) is not None:
             return
         if tensor.numel() and not trusted:
             raise Decline("escape", "it makes a tensor from host data that may come from a NumPy argument")
         storage = tensor.untyped_storage()
-        if storage.resizable() or not tensor.numel():
+        if storage.resizable() or tensor.is_cuda or not tensor.numel():
             self.add(tensor, self.literal(tensor))
         else:  # NumPy still owns it, so each use reads it afresh and a write declines
             flat = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
@@ -209,7 +229,9 @@ class Shadows:
         return self.of(tensor)
 
     def allocator(self, like: torch.Tensor) -> Callable[[], torch.Tensor]:
-        allocate = functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype)
+        allocate = functools.partial(
+            torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
         if like.is_inference() == torch.is_inference_mode_enabled():
             return allocate
         return functools.partial(_allocate_in_mode, like.is_inference(), allocate)
@@ -226,7 +248,7 @@ class Shadows:
         source = base.detach() if base.requires_grad else base
         return source.as_strided(shape, strides, base.storage_offset() + offset)
 
-    shared = staticmethod(shared)
+    on_host = staticmethod(on_host)
 
     def marker(self, written: torch.Tensor) -> Callable[[torch.Tensor], None] | None:
         """A write through `.data` does not move the version in eager, so it must not in a replay."""

@@ -137,16 +137,23 @@ class Module:
         return self.train(False)
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
-        """Convert the floating-point parameters and buffers in place. Takes what `Tensor.to` does."""
+        """Move the parameters and buffers, and convert those of floats. Takes what `Tensor.to` does."""
         for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.is_floating_point:
-                converted = tensor.to(device, dtype)
-                if not converted.dtype.is_floating_point:
-                    raise TypeError(
-                        f"a module can only be converted to a floating-point dtype, not {converted.dtype}"
-                    )
-                tensor.data = converted
+            converted = tensor.to(device, dtype)
+            if not tensor.dtype.is_floating_point:
+                converted = tensor.to(converted.device)
+            elif not converted.dtype.is_floating_point:
+                raise TypeError(
+                    f"a module can only be converted to a floating-point dtype, not {converted.dtype}"
+                )
+            tensor.data = converted
         return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
 
     def half(self) -> Self:
         return self.to(_C.float16)

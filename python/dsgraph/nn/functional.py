@@ -30,6 +30,8 @@ Pair: TypeAlias = int | Sequence[int]
 
 softmax = _C.softmax
 
+_HALVES = (_C.float16, _C.bfloat16)
+
 
 def _pair(value: Any) -> tuple[Any, Any]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
@@ -41,7 +43,13 @@ def _pair(value: Any) -> tuple[Any, Any]:
 def _widened(x: Tensor) -> Tensor:
     """Half types as float32, so that a function of several ops rounds once."""
     x = Tensor(x)
-    return x.to(_C.float32) if x.dtype in (_C.float16, _C.bfloat16) else x
+    return x.to(_C.float32) if x.dtype in _HALVES else x
+
+
+def _normalised(op: str, x: Tensor, **attributes: Any) -> Tensor:
+    """As `_widened`, with no pass over the input just to convert it."""
+    x = Tensor(x)
+    return _C.apply(op, (x,), widens=x.dtype in _HALVES, **attributes)
 
 
 def _lined_up(op: str, values: Tensor, shape: tuple[int, ...], trailing: int = 0) -> Tensor:
@@ -176,7 +184,7 @@ def layer_norm(
     shape = tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(f"layer_norm: shape {input.shape} does not end in normalized_shape {shape}")
-    x = _C.apply("layer_norm", (_widened(input),), axis=input.ndim - len(shape), eps=eps)
+    x = _normalised("layer_norm", input, axis=input.ndim - len(shape), eps=eps)
     return _affine("layer_norm", x, weight, bias, shape, 0).to(input.dtype)
 
 
@@ -187,7 +195,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    x = _C.apply("group_norm", (_widened(input),), groups=num_groups, eps=eps)
+    x = _normalised("group_norm", input, groups=num_groups, eps=eps)
     return _affine("group_norm", x, weight, bias, x.shape[1:2], x.ndim - 2).to(input.dtype)
 
 
@@ -267,14 +275,14 @@ def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, value: f
     if mode == "circular" and min(before, after) < 0:
         raise ValueError(f"pad: circular padding cannot be negative, got ({before}, {after})")
     if mode != "constant":
-        at = _C.arange(-before, size + after)
+        at = _C.arange(-before, size + after, device=x.device)
         sources = {
             "reflect": size - 1 - abs(size - 1 - abs(at)),
             "replicate": at.clamp(0, size - 1),
             "circular": at % size,
         }
         return select(x, axis, sources[mode])
-    filling = _C.full((), value, dtype=x.dtype)
+    filling = _C.full((), value, dtype=x.dtype, device=x.device)
     edges = [filling.expand(*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after)]
     kept = x[(slice(None),) * axis + (slice(max(-before, 0), size + min(after, 0)),)]
     return _C.cat([edges[0], kept, edges[1]], axis)

@@ -49,11 +49,37 @@ def _convolution(
     return row.squeeze(2)
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm cudnn_batch_norm")
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Tensor | None:
     return None if training else F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+
+@rule("_batch_norm_no_update _native_batch_norm_legit_no_training")
+def _frozen_batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
+) -> Tensor:
+    return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+
+@rule("_thnn_fused_gru_cell")
+def _gru_gates(
+    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> Tensor:
+    """Splitting comes first, so that the rest is one chain."""
+
+    def gates(products: Tensor, bias: Tensor | None) -> list[Tensor]:
+        parts = [F._widened(part) for part in products.split(hidden.shape[1], 1)]
+        return (
+            parts
+            if bias is None
+            else [x + b for x, b in zip(parts, bias.split(hidden.shape[1]), strict=True)]
+        )
+
+    x, h = gates(from_input, input_bias), gates(from_hidden, hidden_bias)
+    new = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+    return (new + (x[1] + h[1]).sigmoid() * (hidden - new)).to(hidden.dtype)
 
 
 @rule("native_group_norm")
@@ -65,7 +91,7 @@ def _group_norm(
 
 @rule("_softmax")
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return x.softmax(dim)
+    return (F._widened(x) if half_to_float else x).softmax(dim)
 
 
 @rule("_safe_softmax")

@@ -1,0 +1,214 @@
+/* A caching allocator that is ordered on the default stream: a released block can be handed out again at
+ * once, since its next user queues behind its last. A block that another stream has touched is quarantined
+ * instead, until the next time that the whole device is waited for. Sizes come in four classes per power of
+ * two. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "cuda/device.h"
+
+enum { SMALLEST = 512, MOST_QUARANTINED = 64 << 20, MEBIBYTE = 1 << 20 };
+/* Larger blocks are not rounded up to a class, which would waste too much. They share the last list. */
+#define LARGEST_CLASS (INT64_C(256) << 20)
+
+typedef struct dg_block {
+    dg_device *device;
+    char *address;
+    int64_t bytes;
+    atomic_bool shared;
+    void *stream; /* that had the last turn */
+    void *event;  /* the end of that turn, unless it was on the default stream; may be NULL */
+    struct dg_block *next;
+} dg_block;
+
+static int64_t class_step(int64_t bytes) {
+    return INT64_C(1) << (61 - __builtin_clzll((unsigned long long)bytes - 1));
+}
+
+static int64_t rounded(int64_t bytes) {
+    bytes = dg_max(bytes, SMALLEST);
+    return dg_round_up(bytes, bytes > LARGEST_CLASS ? (int64_t)2 * MEBIBYTE : class_step(bytes));
+}
+
+static dg_block **list_for(dg_device *device, int64_t bytes) {
+    if (bytes > LARGEST_CLASS)
+        return &device->idle[DG_SIZE_CLASSES - 1];
+    const int64_t step = class_step(bytes);
+    return &device->idle[4 * (int64_t)__builtin_ctzll((unsigned long long)step) + bytes / step];
+}
+
+static void push(dg_block **list, dg_block *block) {
+    block->next = *list;
+    *list = block;
+}
+
+static void release(void *owner) {
+    dg_block *block = owner;
+    dg_device *device = block->device;
+    if (dg_was_forked()) /* the lock may have been held by a thread that is gone */
+        return;
+    pthread_mutex_lock(&device->lock);
+    push(block->shared ? &device->quarantine : list_for(device, block->bytes), block);
+    device->quarantine_bytes += block->shared ? block->bytes : 0;
+    pthread_mutex_unlock(&device->lock);
+}
+
+static dg_block *take_idle(dg_device *device, int64_t bytes) {
+    pthread_mutex_lock(&device->lock);
+    dg_block **link = list_for(device, bytes);
+    while (*link && ((*link)->bytes < bytes || (*link)->bytes > bytes + bytes / 4))
+        link = &(*link)->next;
+    dg_block *block = *link;
+    if (block)
+        *link = block->next;
+    pthread_mutex_unlock(&device->lock);
+    return block;
+}
+
+dg_status dg_wait_for_device(dg_device *device, dg_error *error) {
+    pthread_mutex_lock(&device->lock);
+    dg_block *waiting = device->quarantine;
+    device->quarantine = NULL;
+    device->quarantine_bytes = 0;
+    pthread_mutex_unlock(&device->lock);
+
+    pthread_mutex_lock(&device->capture_lock);
+    const dg_status status = dg_outcome_of(DG_DRIVER, "cuCtxSynchronize", dg_cu.cuCtxSynchronize(), error);
+    pthread_mutex_unlock(&device->capture_lock);
+    for (dg_block *next = NULL; waiting; waiting = next) {
+        next = waiting->next;
+        waiting->shared = status != DG_OK;
+        release(waiting);
+    }
+    dg_destroy_discarded_graphs(device);
+    return status;
+}
+
+dg_status dg_free_cached_memory(dg_device *device, dg_error *error) {
+    dg_block *unused = NULL;
+    pthread_mutex_lock(&device->lock);
+    for (int i = 0; i <= DG_SIZE_CLASSES; i++) {
+        dg_block **list = i < DG_SIZE_CLASSES ? &device->idle[i] : &device->quarantine;
+        for (dg_block *block = *list; block; block = *list) {
+            *list = block->next;
+            push(&unused, block);
+        }
+    }
+    device->quarantine_bytes = 0;
+    pthread_mutex_unlock(&device->lock);
+    /* Idle blocks too may have work queued, and cuMemFree does not promise to wait for it. */
+    const dg_status status = unused ? dg_wait_for_device(device, error) : DG_OK;
+    pthread_mutex_lock(&device->capture_lock);
+    for (dg_block *next = NULL; unused; unused = next) {
+        next = unused->next;
+        if (status != DG_OK) {
+            unused->shared = true;
+            release(unused);
+            continue;
+        }
+        dg_cu.cuMemFree_v2(unused->address);
+        if (unused->event)
+            dg_cu.cuEventDestroy_v2(unused->event);
+        free(unused);
+    }
+    pthread_mutex_unlock(&device->capture_lock);
+    return status;
+}
+
+static dg_status grow(dg_device *device, int64_t bytes, dg_block **block, dg_error *error) {
+    char *address = NULL;
+    dg_status status = DG_CU(cuMemAlloc_v2, &address, (size_t)bytes);
+    if (status == DG_NO_MEMORY && (status = dg_free_cached_memory(device, error)) == DG_OK)
+        status = DG_CU(cuMemAlloc_v2, &address, (size_t)bytes);
+    size_t available = 0, total = 0;
+    if (status == DG_NO_MEMORY && dg_cu.cuMemGetInfo_v2(&available, &total) == 0)
+        dg_error_set(error, status, "cannot allocate %" PRId64 " bytes on %s, which has %zu of %zu MiB free",
+                     bytes, device->name, available / MEBIBYTE, total / MEBIBYTE);
+    DG_TRY(status);
+    if (!(*block = malloc(sizeof **block))) {
+        dg_cu.cuMemFree_v2(address);
+        return DG_OUT_OF_MEMORY(error);
+    }
+    **block = (dg_block){.device = device, .address = address, .bytes = bytes};
+    return DG_OK;
+}
+
+static bool quarantine_is_full(dg_device *device) {
+    pthread_mutex_lock(&device->lock);
+    const bool full = device->quarantine_bytes > MOST_QUARANTINED;
+    pthread_mutex_unlock(&device->lock);
+    return full;
+}
+
+static dg_status allocate(dg_device *device, int64_t bytes, dg_storage **storage, dg_error *error) {
+    dg_block *block = take_idle(device, rounded(bytes));
+    if (!block && quarantine_is_full(device)) {
+        DG_TRY(dg_wait_for_device(device, error));
+        block = take_idle(device, rounded(bytes));
+    }
+    if (!block)
+        DG_TRY(grow(device, rounded(bytes), &block, error));
+    block->stream = dg_stream();
+    block->shared = block->stream != NULL;
+    const dg_status status = dg_order_streams(device, NULL, block->stream, error);
+    if (status != DG_OK) {
+        release(block);
+        return status;
+    }
+    *storage = dg_storage_wrap(&device->base, block->address, bytes, release, block);
+    return *storage ? DG_OK : DG_OUT_OF_MEMORY(error);
+}
+
+dg_status dg_cuda_alloc(const dg_backend *backend, int64_t bytes, dg_storage **storage, dg_error *error) {
+    bool pushed = false;
+    DG_TRY(dg_enter(dg_device_of(backend), &pushed, error));
+    return dg_leave(pushed, allocate(dg_device_of(backend), bytes, storage, error));
+}
+
+/* ---- Use by other streams ---- */
+
+dg_status dg_begin_turn(dg_storage *storage, dg_error *error) {
+    dg_block *block = storage->owner;
+    if (block->stream == dg_stream())
+        return DG_OK;
+    bool pushed = false;
+    DG_TRY(dg_enter(block->device, &pushed, error));
+    block->shared = true;
+    return dg_leave(pushed, block->stream ? DG_CU(cuStreamWaitEvent, dg_stream(), block->event, 0)
+                                          : dg_order_streams(block->device, NULL, dg_stream(), error));
+}
+
+static dg_status mark_end_of_turn(dg_block *block, dg_error *error) {
+    if (!block->event)
+        DG_TRY(DG_CU(cuEventCreate, &block->event, CU_EVENT_DISABLE_TIMING));
+    return DG_CU(cuEventRecord, block->event, block->stream);
+}
+
+/* Any stream but the default one may be gone by the next turn, so its event is recorded now. */
+dg_status dg_end_turn(dg_storage *storage, dg_error *error) {
+    dg_block *block = storage->owner;
+    if (!(block->stream = dg_stream()))
+        return DG_OK;
+    bool pushed = false;
+    DG_TRY(dg_enter(block->device, &pushed, error));
+    return dg_leave(pushed, mark_end_of_turn(block, error));
+}
+
+dg_status dg_publish(dg_storage *storage, dg_error *error) {
+    dg_block *block = storage->owner;
+    bool pushed = false;
+    DG_TRY(dg_enter(block->device, &pushed, error));
+    block->shared = true;
+    return dg_leave(pushed, DG_CU(cuStreamSynchronize, dg_stream()));
+}
+
+dg_status dg_cuda_lend(dg_storage *storage, void *stream, dg_error *error) {
+    if (storage->release == release)
+        ((dg_block *)storage->owner)->shared = true;
+    if (!stream)
+        return DG_OK;
+    dg_device *device = dg_device_of(storage->backend);
+    bool pushed = false;
+    DG_TRY(dg_enter(device, &pushed, error));
+    return dg_leave(pushed, dg_order_streams(device, dg_stream(), stream, error));
+}

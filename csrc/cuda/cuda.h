@@ -1,0 +1,42 @@
+/* The CUDA back end. It needs nothing at build time: NVIDIA's libraries are opened when it is first used. */
+#ifndef DG_CUDA_CUDA_H
+#define DG_CUDA_CUDA_H
+
+#include "ops/step.h"
+
+enum { DG_MAX_DEVICES = 64 };
+
+/* Call once, before anything else. Touches no library. */
+void dg_cuda_init(const dg_backend *host);
+
+/* NULL past DG_MAX_DEVICES. The device need not exist; using it is what fails then. */
+const dg_backend *dg_cuda_backend(int64_t ordinal);
+/* -1 for the host. */
+int dg_cuda_ordinal(const dg_backend *backend);
+
+typedef enum { DG_DRIVER, DG_NVRTC, DG_CUBLASLT, DG_CUDNN, DG_NUM_LIBRARIES } dg_library;
+
+/* Set-up is not safe across threads. A library that has no `path`, or does not load, is reported along with
+ * `advice` by whatever needs it. One that has loaded stays. Returns whether it has. */
+bool dg_cuda_open(dg_library library, const char *path, const char *advice);
+/* Compiled kernels are kept there if they can be. */
+void dg_cuda_set_cache(const char *directory);
+
+/* DG_OK if the device exists and we can compile for it. Creates no context. */
+dg_status dg_cuda_check(const dg_backend *backend, dg_error *error);
+
+/* Each thread queues its work on one stream, which starts as NULL: the legacy default stream, on which all of
+ * dsgraph's own tensors are ordered. Returns the stream that it replaces. */
+void *dg_cuda_use_stream(void *stream);
+/* A non-blocking stream that lives for good. */
+dg_status dg_cuda_new_stream(const dg_backend *backend, void **stream, dg_error *error);
+/* Makes `stream` wait for this thread's work so far, and keeps the storage's memory from being reused while
+ * another stream may be using it. A `stream` of NULL waits for nothing. */
+dg_status dg_cuda_lend(dg_storage *storage, void *stream, dg_error *error);
+
+/* Waits for every device that has been used, and reports a bad index or divisor. */
+dg_status dg_cuda_synchronize(dg_error *error);
+/* Gives cached memory back to the driver, waiting for the devices that have any. */
+dg_status dg_cuda_trim(dg_error *error);
+
+#endif

@@ -1,0 +1,193 @@
+/* Plans chains, copies and concatenation (kernels/elementwise.cuh). */
+#include "cuda/source.h"
+
+enum { TILE = 32, PARTS_AT_ONCE = 8, FEW_RUNS = 4, MANY_RUNS = 32, BLOCKS_PER_PROCESSOR = 8 };
+
+/* All the lanes or one, which keeps the kinds of kernel few. */
+static int lanes_for(const dg_array *output, dg_dtype other, const dg_order *order) {
+    const dg_path path = dg_path_of(&output->layout, order);
+    const int full = (int)dg_max(dg_full_lanes(output->layout.dtype), dg_full_lanes(other));
+    return dg_packed_lanes(&path, output->aligned, full) == full ? full : 1;
+}
+
+/* Whether the input's contiguous axis is the one just outside the output's, and both would fill half a tile.
+ */
+static bool is_transposed(const dg_path *path) {
+    const int last = path->rank - 1;
+    return last > 0 && path->strides[last - 1] == 1 && path->strides[last] > 1 &&
+           dg_min(path->sizes[last - 1], path->sizes[last]) >= TILE / 2;
+}
+
+static void plan_transpose(dg_planner *p, const dg_array *x, dg_path path, const dg_ending *ending,
+                           const dg_order *order) {
+    const int last = path.rank - 1;
+    const int64_t rows = path.sizes[last - 1], columns = path.sizes[last];
+    path.sizes[last - 1] = columns;
+    path.sizes[last] = rows;
+    path.strides[last - 1] = path.strides[last];
+    path.strides[last] = 1;
+    path = dg_joined_path(path.rank, path.sizes, path.strides);
+    dg_source s;
+    dg_begin_kernel(&s, p, 1);
+    dg_add_number(&s, "rows", rows);
+    dg_add_number(&s, "columns", columns);
+    dg_add_operand(&s, "x", dg_type_text(x->layout.dtype), 1, x->place, &path, x->aligned);
+    dg_add_ending(&s, 1, ending, order);
+    const int64_t batches = dg_numel(&x->layout) / (rows * columns);
+    dg_end_kernel(&s, "elementwise", batches * dg_ceil_div(rows, TILE) * dg_ceil_div(columns, TILE), 1,
+                  "transpose(k);");
+}
+
+void dg_plan_map(dg_planner *p, const dg_array *x, const dg_ending *ending) {
+    const dg_layout *shape = &ending->output.layout;
+    const dg_order order = dg_memory_order(shape);
+    dg_array spread = *x;
+    dg_broadcast(&x->layout, shape, &spread.layout);
+    const dg_path path = dg_path_of(&spread.layout, &order);
+    if (is_transposed(&path)) {
+        plan_transpose(p, &spread, path, ending, &order);
+        return;
+    }
+    dg_source s;
+    dg_begin_kernel(&s, p, lanes_for(&ending->output, x->layout.dtype, &order));
+    const int64_t blocks = dg_add_count(&s, dg_numel(shape));
+    dg_add_array(&s, "x", s.lanes, &spread, &order);
+    dg_add_ending(&s, s.lanes, ending, &order);
+    dg_end_kernel(&s, "elementwise", blocks, 1, "map(k);");
+}
+
+void dg_plan_zeros(dg_planner *p, const dg_ending *ending) {
+    const dg_order order = dg_memory_order(&ending->output.layout);
+    dg_source s;
+    dg_begin_kernel(&s, p, 1);
+    const int64_t blocks = dg_add_count(&s, dg_numel(&ending->output.layout));
+    dg_add_ending(&s, 1, ending, &order);
+    dg_end_kernel(&s, "elementwise", blocks, 1, "zeros(k);");
+}
+
+void dg_plan_elementwise(dg_planner *p) {
+    const dg_step *step = p->step;
+    const dg_chain single = dg_chain_of(step->op, (dg_dtype)step->attrs.dtype);
+    const dg_array x = dg_input(p, 0);
+    dg_plan_map(p, &x, &(dg_ending){x.layout.dtype, step->chain ? step->chain : &single, 1, dg_output(p)});
+}
+
+/* ---- Around library calls ---- */
+
+dg_array dg_staged(dg_planner *p, const dg_array *x, const dg_layout *layout) {
+    const dg_array copy = dg_temporary(p, layout);
+    const dg_ending ending = dg_plain_ending(&copy);
+    dg_plan_map(p, x, &ending);
+    return copy;
+}
+
+dg_array dg_result_for(dg_planner *p, const dg_layout *layout, const dg_ending *ending) {
+    const dg_array *output = &ending->output;
+    const bool fits =
+        output->aligned && output->layout.dtype == layout->dtype && dg_same_strides(&output->layout, layout);
+    return fits ? (dg_array){output->place, *layout, true} : dg_temporary(p, layout);
+}
+
+void dg_plan_ending(dg_planner *p, const dg_array *result, const dg_ending *ending) {
+    const dg_place *output = &ending->output.place;
+    if (ending->chain || result->place.buffer != output->buffer || result->place.offset != output->offset)
+        dg_plan_map(p, result, ending);
+}
+
+/* ---- Concatenation ---- */
+
+static int64_t most_blocks(const dg_device *device) {
+    return (int64_t)device->processors * BLOCKS_PER_PROCESSOR;
+}
+
+/* `from` and `to` are each part and its place in the output. */
+static void plan_parts(dg_planner *p, int count, const dg_array *from, const dg_array *to) {
+    int lanes = dg_full_lanes(to[0].layout.dtype);
+    int64_t largest = 0;
+    for (int i = 0; i < count; i++) {
+        const dg_order order = dg_memory_order(&to[i].layout);
+        lanes = (int)dg_min(lanes, lanes_for(&to[i], to[i].layout.dtype, &order));
+        largest = dg_max(largest, dg_numel(&to[i].layout));
+    }
+    dg_source s;
+    dg_begin_kernel(&s, p, lanes);
+    for (int i = 0; i < count; i++) {
+        const dg_order order = dg_memory_order(&to[i].layout);
+        char names[3][24];
+        for (int j = 0; j < 3; j++)
+            snprintf(names[j], sizeof names[j], "%s%d", (const char *[]){"from", "to", "count"}[j], i);
+        dg_add_array(&s, names[0], lanes, &from[i], &order);
+        dg_add_array(&s, names[1], lanes, &to[i], &order);
+        dg_add_number(&s, names[2], dg_numel(&to[i].layout));
+    }
+    dg_add_text(&s, "    template <class K> DG_INLINE void copy_own_part() const {\n");
+    for (int i = 0; i < count; i++)
+        dg_add_text(&s, "        if (blockIdx.y == %d)\n            copy_part<K>(from%d, to%d, count%d);\n",
+                    i, i, i, i);
+    dg_add_text(&s, "    }\n");
+    const int64_t blocks =
+        dg_min(dg_ceil_div(largest, (int64_t)lanes * DG_BLOCK), most_blocks(p->kernel->device));
+    dg_end_kernel(&s, "elementwise", blocks, count, "concatenate(k);");
+}
+
+void dg_plan_cat(dg_planner *p) {
+    const dg_step *step = p->step;
+    const int64_t axis = step->attrs.axis;
+    dg_array from[PARTS_AT_ONCE], to[PARTS_AT_ONCE];
+    dg_array place = dg_output(p);
+    int count = 0;
+    for (int i = 0; i < step->num_inputs; i++) {
+        if ((place.layout.shape[axis] = step->inputs[i].shape[axis]) > 0) {
+            from[count] = dg_input(p, i);
+            to[count] = place;
+            to[count++].aligned &= dg_is_aligned((uintptr_t)place.place.offset);
+            place.place.offset +=
+                place.layout.shape[axis] * place.layout.strides[axis] * dg_itemsize(place.layout.dtype);
+        }
+        if (count == PARTS_AT_ONCE || (count > 0 && i == step->num_inputs - 1)) {
+            plan_parts(p, count, from, to);
+            count = 0;
+        }
+    }
+}
+
+/* ---- Runs of bytes, whose addresses are known only at the launch ---- */
+
+static dg_status copy_function(dg_device *device, bool many, void **handle, dg_error *error) {
+    dg_function *function = device->copy_functions[many];
+    if (!function) {
+        char members[32];
+        snprintf(members, sizeof members, "    Run runs[%d];\n", many ? MANY_RUNS : FEW_RUNS);
+        if (!(function = dg_function_for(device, "elementwise", members, "copy_runs(k.runs);")))
+            return DG_OUT_OF_MEMORY(error);
+        device->copy_functions[many] = function;
+    }
+    DG_TRY(dg_compile(device, 1, &function, error));
+    *handle = function->handle;
+    return DG_OK;
+}
+
+static dg_status copy_runs(dg_device *device, int64_t count, const dg_run_of_bytes *runs, dg_error *error) {
+    for (int64_t done = 0; done < count; done += MANY_RUNS) {
+        const int64_t rows = dg_min(count - done, MANY_RUNS);
+        dg_run_of_bytes parameter[MANY_RUNS] = {0};
+        int64_t longest = 1;
+        for (int64_t i = 0; i < rows; i++) {
+            parameter[i] = runs[done + i];
+            longest = dg_max(longest, parameter[i].bytes);
+        }
+        void *handle = NULL;
+        DG_TRY(copy_function(device, rows > FEW_RUNS, &handle, error));
+        const int64_t blocks = dg_min(dg_ceil_div(longest, (int64_t)16 * DG_BLOCK), most_blocks(device));
+        DG_TRY(DG_CU(cuLaunchKernel, handle, (unsigned)blocks, (unsigned)rows, 1, DG_BLOCK, 1, 1, 0,
+                     dg_stream(), (void *[]){parameter}, NULL));
+    }
+    return DG_OK;
+}
+
+dg_status dg_copy_runs(const dg_backend *backend, int64_t count, const dg_run_of_bytes *runs,
+                       dg_error *error) {
+    bool pushed = false;
+    DG_TRY(dg_enter(dg_device_of(backend), &pushed, error));
+    return dg_leave(pushed, copy_runs(dg_device_of(backend), count, runs, error));
+}

@@ -1,0 +1,130 @@
+/* Plans gather, pooling, resizing and depthwise convolution (kernels/lookup.cuh). */
+#include "cuda/source.h"
+
+/* `array` as the result's elements see it: with their shape, and standing still along the bit set `axes`. */
+static dg_array held_still(dg_array array, const dg_layout *result, int64_t axes, int lanes) {
+    for (int axis = 0; axis < result->rank; axis++) {
+        if (axes >> axis & 1) {
+            array.aligned &= array.layout.shape[axis] == 1 || array.layout.strides[axis] % lanes == 0;
+            array.layout.strides[axis] = 0;
+        }
+        array.layout.shape[axis] = result->shape[axis];
+    }
+    return array;
+}
+
+/* Lanes lie along the output's innermost axis, which has to be in the bit set `allowed`. */
+static int64_t begin_lookup(dg_source *s, dg_planner *p, const dg_order *order, int64_t allowed) {
+    const dg_ending ending = dg_own_ending(p);
+    const dg_path path = dg_path_of(&ending.output.layout, order);
+    const struct dg_order_axis inner =
+        order->rank ? order->axes[order->rank - 1] : (struct dg_order_axis){0, 1, 1};
+    const int64_t limit = allowed >> inner.axis & 1
+                              ? dg_min(dg_full_lanes(p->step->inputs[0].dtype), inner.size & -inner.size)
+                              : 1;
+    dg_begin_kernel(s, p, dg_packed_lanes(&path, ending.output.aligned, (int)limit));
+    dg_add_ending(s, s->lanes, &ending, order);
+    return dg_add_count(s, dg_numel(&ending.output.layout));
+}
+
+void dg_plan_gather(dg_planner *p) {
+    const dg_step *step = p->step;
+    const int64_t axis = step->attrs.axis;
+    const dg_order order = dg_memory_order(&step->output);
+    const dg_array indices = dg_input(p, 1);
+    int64_t same_index = 0; /* along these axes, as in an embedding */
+    for (int i = 0; i < indices.layout.rank; i++)
+        same_index |= (int64_t)(i != axis && indices.layout.strides[i] == 0) << i;
+    dg_source s;
+    const int64_t blocks = begin_lookup(&s, p, &order, same_index);
+    const dg_array x = held_still(dg_input(p, 0), &step->output, INT64_C(1) << axis, s.lanes);
+    dg_add_array(&s, "x", s.lanes, &x, &order);
+    dg_add_array(&s, "indices", 1, &indices, &order);
+    dg_add_number(&s, "size", step->inputs[0].shape[axis]);
+    dg_add_number(&s, "stride", step->inputs[0].strides[axis]);
+    dg_add_pointer(&s, "dg_faults", "faults", (dg_place){DG_FAULTS_BUFFER, 0});
+    dg_end_kernel(&s, "lookup", blocks, 1, "gather<%s, %s>(k);", dg_bool_text(step->attrs.wrap),
+                  dg_bool_text(step->attrs.asserts));
+}
+
+/* ---- Images ---- */
+
+enum { CHANNELS = 1 << 1, SPATIAL = 1 << 2 | 1 << 3 };
+
+static int64_t begin_on_image(dg_source *s, dg_planner *p, const dg_order *order) {
+    const dg_layout *output = &p->step->output;
+    const int64_t blocks = begin_lookup(s, p, order, CHANNELS);
+    const dg_array x = held_still(dg_input(p, 0), output, SPATIAL, s->lanes);
+    dg_add_array(s, "x", s->lanes, &x, order);
+    dg_add_coordinate(s, "row", output, 2, order);
+    dg_add_coordinate(s, "column", output, 3, order);
+    return blocks;
+}
+
+static void add_window(dg_source *s, const int64_t *size) {
+    const dg_step *step = s->planner->step;
+    dg_add_text(s, "    Axis down, across;\n");
+    for (int i = 0; i < 2; i++) {
+        const int64_t fields[] = {
+            step->inputs[0].shape[2 + i], step->inputs[0].strides[2 + i], size[i],
+            step->attrs.stride[i],        step->attrs.padding[i],         step->attrs.dilation[i]};
+        for (int j = 0; j < DG_COUNT(fields); j++)
+            dg_add_word(s, fields[j]);
+    }
+}
+
+void dg_plan_pool(dg_planner *p) {
+    const dg_step *step = p->step;
+    const dg_order order = dg_memory_order(&step->output);
+    dg_source s;
+    const int64_t blocks = begin_on_image(&s, p, &order);
+    add_window(&s, step->attrs.size);
+    dg_end_kernel(&s, "lookup", blocks, 1, "slide<%s>(k);",
+                  step->op == DG_OP_MAX_POOL2D ? "MAXIMUM"
+                  : step->attrs.count_padding  ? "PADDED_AVERAGE"
+                                               : "AVERAGE");
+}
+
+void dg_plan_depthwise(dg_planner *p) {
+    const dg_layout *output = &p->step->output;
+    const dg_order order = dg_memory_order(output);
+    dg_source s;
+    const int64_t blocks = begin_on_image(&s, p, &order);
+    dg_array weights = dg_input(p, 1);
+    add_window(&s, &weights.layout.shape[2]);
+    dg_add_number(&s, "weight_row", weights.layout.strides[2]);
+    dg_add_number(&s, "weight_column", weights.layout.strides[3]);
+    weights.layout.strides[1] = weights.layout.strides[0]; /* filter c belongs to channel c */
+    weights.layout.strides[0] = 0;
+    weights = held_still(weights, output, SPATIAL, s.lanes);
+    dg_add_array(&s, "weights", s.lanes, &weights, &order);
+    dg_end_kernel(&s, "lookup", blocks, 1, "slide<WEIGHTED>(k);");
+}
+
+/* Source pixels per result pixel, rounded as torch rounds it. */
+static double resize_ratio(const dg_step *step, int i) {
+    const bool corners = step->op == DG_OP_BILINEAR && step->attrs.align_corners;
+    const int64_t from = step->inputs[0].shape[2 + i] - corners, to = step->attrs.size[i] - corners;
+    if (step->op == DG_OP_BILINEAR && (from == to || to == 0))
+        return to > 0;
+    if (step->attrs.step[i] > 0 && !corners)
+        return step->attrs.step[i];
+    const bool in_double = step->op == DG_OP_BILINEAR && step->output.dtype == DG_FLOAT64;
+    return in_double ? (double)from / (double)to : (float)from / (float)to;
+}
+
+void dg_plan_resize(dg_planner *p) {
+    const dg_step *step = p->step;
+    const dg_order order = dg_memory_order(&step->output);
+    dg_source s;
+    const int64_t blocks = begin_on_image(&s, p, &order);
+    dg_add_text(&s, "    Stretch down, across;\n");
+    for (int i = 0; i < 2; i++) {
+        dg_add_word(&s, step->inputs[0].shape[2 + i]);
+        dg_add_word(&s, step->inputs[0].strides[2 + i]);
+        dg_add_real(&s, resize_ratio(step, i));
+        dg_add_real(&s, step->op == DG_OP_BILINEAR && !step->attrs.align_corners ? 0.5 : 0);
+        dg_add_word(&s, step->inputs[0].shape[2 + i] != step->attrs.size[i]);
+    }
+    dg_end_kernel(&s, "lookup", blocks, 1, "%s(k);", dg_ops[step->op].name);
+}

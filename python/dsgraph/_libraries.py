@@ -1,0 +1,52 @@
+"""Finds NVIDIA's libraries and the kernel cache, and hands them to the C core."""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from dsgraph import _C
+
+_DRIVER_ADVICE = (
+    "It needs an NVIDIA GPU, and a driver for CUDA 12 or later from https://www.nvidia.com/drivers"
+)
+_TOOLKIT_ADVICE = "Install dsgraph[cuda] with pip, or dsgraph[cuda12] if the driver is for CUDA 12"
+_TOOLKIT = ("nvrtc", "cublasLt", "cudnn")
+"""In the order of dg_library, after the driver."""
+
+_lock = threading.RLock()
+
+
+def _override(name: str) -> str | None:
+    return os.environ.get(f"DSGRAPH_LIB{name.upper()}")
+
+
+def _search(name: str) -> str:
+    """A copy that the process already has, such as torch's; else NVIDIA's wheels or the system's."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        return load_nvidia_dynamic_lib(name).abs_path or ""
+    except (ImportError, RuntimeError):
+        return ""
+
+
+def _cache_directory() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("DSGRAPH_CACHE_DIR") or Path(base, "dsgraph"))
+
+
+def _open_all() -> None:
+    if not _C.cuda_open(0, _override("cuda") or "libcuda.so.1", _DRIVER_ADVICE):
+        return
+    for number, name in enumerate(_TOOLKIT, 1):
+        _C.cuda_open(number, _override(name) or _search(name), _TOOLKIT_ADVICE)
+    with contextlib.suppress(OSError):  # every process then compiles for itself
+        _cache_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    _C.cuda_set_cache(_cache_directory())
+
+
+def open_all() -> None:
+    """The search is no part of a call that is being recorded."""
+    with _lock:
+        _C.unrecorded(_open_all)

@@ -1,0 +1,110 @@
+"""What differs when torch's tensors are on a GPU: its switches, and capturing its ops along with ours."""
+
+import collections
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dsgraph import _C
+from dsgraph._torch.schema import Op, leaves, tensors_in
+
+_CAPTURABLE = frozenset(
+    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention mm bmm mv dot addmm baddbmm addmv _addmm_activation convolution
+    native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm _batch_norm_no_update
+    _native_batch_norm_legit_no_training _fused_rms_norm _softmax _safe_softmax _log_softmax
+    _thnn_fused_gru_cell _thnn_fused_lstm_cell max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d
+    adaptive_max_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_bicubic2d _upsample_nearest_exact2d grid_sampler_2d im2col col2im
+    pixel_shuffle pixel_unshuffle constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d cat stack repeat flip roll tril triu embedding index_select gather index index_put
+    index_copy index_add scatter scatter_add select_scatter slice_scatter copy _to_copy clone where
+    sum mean amax amin max min argmax argmin any all prod var std var_mean cumsum cumprod logsumexp
+    linalg_vector_norm topk gelu glu silu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish
+    _prelu_kernel floor_divide native_dropout rand rand_like randn randn_like uniform""".split()
+)
+"""With the pointwise ones, the ops known only to queue kernels. Trying the others is not an option, because a
+failed capture can damage torch's allocator."""
+
+
+def is_capturable(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    if not op.is_aten or not (op.base_name in _CAPTURABLE or torch.Tag.pointwise in op.tags):
+        return False
+    if op.name == "masked_fill.Tensor":  # reads its value on the host
+        return False
+    if op.base_name == "index_put":  # masks and sums need the host
+        accumulates = args[3] if len(args) > 3 else kwargs.get("accumulate", False)
+        if accumulates or any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])):
+            return False
+    # A generator has to be registered with a graph beforehand, and a number in the result came from a wait.
+    return (
+        all(tensor.is_cuda for tensor in tensors_in((args, kwargs, result)))
+        and not any(isinstance(leaf, torch.Generator) for leaf in leaves((args, kwargs)))
+        and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+    )
+
+
+def allows_tf32(op: Op) -> bool:
+    in_cudnn = op.base_name == "convolution" and torch._C._get_cudnn_enabled()
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv" if in_cudnn else "matmul") == "tf32")
+
+
+def is_capturing() -> bool:
+    return torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def _device_state() -> int:
+    """Asking for the device would start CUDA, which a forked child could then not use."""
+    return 2 * torch._C._cuda_getDevice() + is_capturing() if torch.cuda._initialized else 0
+
+
+def switches() -> tuple[Callable[[], object], ...]:
+    if torch.version.cuda is None:
+        return ()
+    return (
+        _device_state,
+        functools.partial(torch.is_autocast_enabled, "cuda"),
+        functools.partial(torch.get_autocast_dtype, "cuda"),
+        functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+        functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+        torch._C._get_cudnn_enabled,
+        torch._C._get_mem_efficient_sdp_enabled,
+        torch._C._get_cudnn_sdp_enabled,
+    )
+
+
+_capture_lock = threading.RLock()
+_idle_streams: collections.defaultdict[str, list[int]] = collections.defaultdict(list)
+
+
+def capture(device: str, enqueue: Callable[[int], None]) -> Callable[[], None]:
+    """Torch owns the capture, since its allocator and its generator have to know of it.
+
+    Each live graph has a stream of its own, because torch keeps a cuBLAS workspace per stream, in the memory
+    of whichever graph first needed it.
+    """
+    with _capture_lock:
+        idle = _idle_streams[device]
+        stream = idle.pop() if idle else _C.cuda_new_stream(device)
+        graph = torch.cuda.CUDAGraph()
+        weakref.finalize(graph, idle.append, stream)
+        collects = gc.isenabled()
+        gc.disable()  # a collection could destroy another graph, which is not allowed meanwhile
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(torch.cuda.ExternalStream(stream, device)):
+                # The generator's state for graphs is made here, and must be writable in either mode.
+                with torch.inference_mode(False):
+                    graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    enqueue(stream)
+                finally:
+                    graph.capture_end()
+        finally:
+            if collects:
+                gc.enable()
+    return graph.replay
