@@ -1,12 +1,21 @@
+import math
+
 import numpy as np
+import pytest
 import torch
 
 import dsgraph as dg
+from dsgraph._capture import session
 from dsgraph._capture.wrapper import wrapper_of
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("uint8", "int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
+DEVICE = "cpu"
+"""Where `randn` puts its tensors."""
+
+
+cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def as_torch(value):
@@ -18,7 +27,7 @@ def as_ours(value):
 
 
 def randn(*shape):
-    return dg.tensor(np.random.standard_normal(shape), dtype=dg.float32)
+    return dg.tensor(np.random.standard_normal(shape), dtype=dg.float32, device=DEVICE)
 
 
 def assert_close(actual, expected, **tolerances):
@@ -43,3 +52,16 @@ def counts(graphed):
 def only_program(graphed):
     (replay,) = wrapper_of(graphed)[0].kept_replays()
     return replay.program
+
+
+def build_programs_for(monkeypatch, device, *, tf32=False, asserts=False):
+    """Makes every recording think that the call has used this device, under these of torch's rules."""
+    monkeypatch.setattr(session, "MOST_UPLOADED", math.inf)
+    start = session.Session.__init__
+
+    def start_there(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        self._recording.use_device(device)
+        self._recording.follow_rules(tf32, asserts)
+
+    monkeypatch.setattr(session.Session, "__init__", start_there)

@@ -4,6 +4,7 @@
  * two. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "cuda/device.h"
 
@@ -115,10 +116,22 @@ dg_status dg_free_cached_memory(dg_device *device, dg_error *error) {
     return status;
 }
 
+/* Does nothing if a capture lasts longer. It may be waiting for a lock that the caller holds, such as
+ * Python's. */
+static dg_status between_captures(dg_device *device, int seconds,
+                                  dg_status (*action)(dg_device *, dg_error *), dg_error *error) {
+    if (pthread_mutex_timedlock(&device->capture_lock, &(struct timespec){time(NULL) + seconds, 0}) != 0)
+        return DG_OK;
+    const dg_status status = action(device, error);
+    pthread_mutex_unlock(&device->capture_lock);
+    return status;
+}
+
 static dg_status grow(dg_device *device, int64_t bytes, dg_block **block, dg_error *error) {
     char *address = NULL;
     dg_status status = DG_CU(cuMemAlloc_v2, &address, (size_t)bytes);
-    if (status == DG_NO_MEMORY && (status = dg_free_cached_memory(device, error)) == DG_OK)
+    if (status == DG_NO_MEMORY &&
+        (status = between_captures(device, 2, dg_free_cached_memory, error)) == DG_OK)
         status = DG_CU(cuMemAlloc_v2, &address, (size_t)bytes);
     size_t available = 0, total = 0;
     if (status == DG_NO_MEMORY && dg_cu.cuMemGetInfo_v2(&available, &total) == 0)
@@ -143,7 +156,7 @@ static bool quarantine_is_full(dg_device *device) {
 static dg_status allocate(dg_device *device, int64_t bytes, dg_storage **storage, dg_error *error) {
     dg_block *block = take_idle(device, rounded(bytes));
     if (!block && quarantine_is_full(device)) {
-        DG_TRY(dg_wait_for_device(device, error));
+        DG_TRY(between_captures(device, 0, dg_wait_for_device, error));
         block = take_idle(device, rounded(bytes));
     }
     if (!block)
@@ -202,13 +215,7 @@ dg_status dg_publish(dg_storage *storage, dg_error *error) {
     return dg_leave(pushed, DG_CU(cuStreamSynchronize, dg_stream()));
 }
 
-dg_status dg_cuda_lend(dg_storage *storage, void *stream, dg_error *error) {
+void dg_cuda_lend(dg_storage *storage) {
     if (storage->release == release)
         ((dg_block *)storage->owner)->shared = true;
-    if (!stream)
-        return DG_OK;
-    dg_device *device = dg_device_of(storage->backend);
-    bool pushed = false;
-    DG_TRY(dg_enter(device, &pushed, error));
-    return dg_leave(pushed, dg_order_streams(device, dg_stream(), stream, error));
 }

@@ -86,6 +86,9 @@ static dg_status cuda_launch(const dg_kernel *base, char *const *inputs, char *o
 /* ---- The devices ---- */
 
 void dg_cuda_init(const dg_backend *host) {
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
     for (int i = 0; i < DG_MAX_DEVICES; i++) {
         dg_device *device = &devices[i];
         snprintf(device->name, sizeof device->name, "cuda:%d", i);
@@ -107,10 +110,10 @@ void dg_cuda_init(const dg_backend *host) {
             .capture = dg_capture,
             .replay = dg_launch_graph,
         };
-        pthread_mutex_t *const locks[] = {&device->lock, &device->capture_lock, &device->compile_lock,
-                                          &device->library_lock};
-        for (int j = 0; j < DG_COUNT(locks); j++)
-            pthread_mutex_init(locks[j], NULL);
+        pthread_mutex_init(&device->lock, NULL);
+        pthread_mutex_init(&device->capture_lock, &recursive);
+        pthread_mutex_init(&device->compile_lock, NULL);
+        pthread_mutex_init(&device->library_lock, NULL);
     }
 }
 

@@ -79,3 +79,7 @@ dg_status dg_launch_graph(void *handle, dg_error *error) {
     DG_TRY(dg_enter(graph->device, &pushed, error));
     return dg_leave(pushed, DG_CU(cuGraphLaunch, graph->executable, dg_stream()));
 }
+
+void dg_cuda_guard_capture(const dg_backend *backend, bool begins) {
+    (begins ? pthread_mutex_lock : pthread_mutex_unlock)(&dg_device_of(backend)->capture_lock);
+}

@@ -72,7 +72,9 @@ typedef struct {
 static void print_function(FILE *out, const dg_function *f) {
     fprintf(out, "\n#include \"cuda/kernels/%s.cuh\"\nstruct %s_args {\n%s};\n", f->header, f->name,
             f->members);
-    fprintf(out, "extern \"C\" __global__ void __launch_bounds__(%d) %s(const %s_args k) {\n    %s\n}\n",
+    fprintf(out,
+            "extern \"C\" __global__ void __launch_bounds__(%d) %s(const __grid_constant__ %s_args k) {\n    "
+            "%s\n}\n",
             DG_BLOCK, f->name, f->name, f->body);
 }
 

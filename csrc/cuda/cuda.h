@@ -30,9 +30,14 @@ dg_status dg_cuda_check(const dg_backend *backend, dg_error *error);
 void *dg_cuda_use_stream(void *stream);
 /* A non-blocking stream that lives for good. */
 dg_status dg_cuda_new_stream(const dg_backend *backend, void **stream, dg_error *error);
-/* Makes `stream` wait for this thread's work so far, and keeps the storage's memory from being reused while
- * another stream may be using it. A `stream` of NULL waits for nothing. */
-dg_status dg_cuda_lend(dg_storage *storage, void *stream, dg_error *error);
+/* Makes `stream` wait for this thread's work so far. */
+dg_status dg_cuda_precede(const dg_backend *backend, void *stream, dg_error *error);
+/* Says that a stream other than the default one may still be using the storage when it is released. */
+void dg_cuda_lend(dg_storage *storage);
+
+/* Around someone else's capture: keeps our other threads from waiting for the whole device, which would break
+ * it. Hold no other lock when beginning. */
+void dg_cuda_guard_capture(const dg_backend *backend, bool begins);
 
 /* Waits for every device that has been used, and reports a bad index or divisor. */
 dg_status dg_cuda_synchronize(dg_error *error);

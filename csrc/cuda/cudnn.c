@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_CACHED = 1024, MOST_CONFIGS = 256, MOST_NOTES = 32, MOST_WORKSPACE = 1 << 30, ALIGNMENT = 16 };
+enum { MOST_CACHED = 1024, MOST_CONFIGS = 256, MOST_NOTES = 32, MOST_WORKSPACE = 1 << 30 };
 
 /* Each refers to some of those before it, so all of them live as long as the plan. */
 enum { IMAGE, FILTERS, RESULT, WINDOW, OPERATION, GRAPH, CONFIG, PLAN, NUM_DESCRIPTORS };
@@ -50,7 +50,7 @@ static dg_status describe_tensors(dg_convolution *c, dg_error *error) {
                                              [DG_BFLOAT16] = CUDNN_DATA_BFLOAT16,
                                              [DG_FLOAT32] = CUDNN_DATA_FLOAT,
                                              [DG_FLOAT64] = CUDNN_DATA_DOUBLE};
-    const int64_t alignment = ALIGNMENT;
+    const int64_t alignment = DG_WIDEST_LOAD;
     for (int i = IMAGE; i <= RESULT; i++)
         DG_TRY(
             make(CUDNN_BACKEND_TENSOR_DESCRIPTOR, &c->descriptors[i],

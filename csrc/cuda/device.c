@@ -114,6 +114,12 @@ dg_status dg_order_streams(dg_device *device, void *earlier, void *later, dg_err
     return status;
 }
 
+dg_status dg_cuda_precede(const dg_backend *backend, void *stream, dg_error *error) {
+    bool pushed = false;
+    DG_TRY(dg_enter(dg_device_of(backend), &pushed, error));
+    return dg_leave(pushed, dg_order_streams(dg_device_of(backend), current_stream, stream, error));
+}
+
 /* ---- The host ---- */
 
 /* The driver takes pageable memory's bytes before it returns, but reads pinned memory later. The stack is

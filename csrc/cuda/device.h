@@ -30,7 +30,7 @@ typedef struct {
     int64_t quarantine_bytes;
     struct dg_cuda_graph *discarded;
 
-    pthread_mutex_t capture_lock; /* waiting for the whole device would break a capture on any thread */
+    pthread_mutex_t capture_lock; /* recursive; waiting for the whole device would break any capture */
     void *capture_stream;
 
     pthread_mutex_t compile_lock;

@@ -178,7 +178,8 @@ static dg_status copy_runs(dg_device *device, int64_t count, const dg_run_of_byt
         }
         void *handle = NULL;
         DG_TRY(copy_function(device, rows > FEW_RUNS, &handle, error));
-        const int64_t blocks = dg_min(dg_ceil_div(longest, (int64_t)16 * DG_BLOCK), most_blocks(device));
+        const int64_t blocks =
+            dg_min(dg_ceil_div(longest, (int64_t)DG_WIDEST_LOAD * DG_BLOCK), most_blocks(device));
         DG_TRY(DG_CU(cuLaunchKernel, handle, (unsigned)blocks, (unsigned)rows, 1, DG_BLOCK, 1, 1, 0,
                      dg_stream(), (void *[]){parameter}, NULL));
     }

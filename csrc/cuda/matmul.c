@@ -2,7 +2,7 @@
  * first operand is our second. */
 #include "cuda/plan.h"
 
-enum { MOST_WORKSPACE = 32 << 20, ALIGNMENT = 16 };
+enum { MOST_WORKSPACE = 32 << 20 };
 
 /* A batch of matrices as cuBLASLt sees it. */
 typedef struct {
@@ -126,9 +126,9 @@ static dg_status run_product(const dg_launch *base, const dg_buffers *buffers, d
 
 static dg_status ask_heuristic(void *handle, product *self, descriptors *d, int *found, dg_error *error) {
     const uint64_t workspace = MOST_WORKSPACE;
-    const uint32_t alignment = ALIGNMENT;
+    const uint32_t alignment = DG_WIDEST_LOAD;
     const uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* never add partial sums in half */
-    DG_TRY(describe(self, ALIGNMENT, d, error)); /* it looks only at how the bias's address is aligned */
+    DG_TRY(describe(self, DG_WIDEST_LOAD, d, error)); /* it looks only at how the bias's address is aligned */
     DG_TRY(LT(cublasLtMatmulPreferenceCreate, &d->preference));
     DG_TRY(SET(MatmulPreference, d->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace));
     DG_TRY(SET(MatmulPreference, d->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes));

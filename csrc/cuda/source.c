@@ -53,7 +53,7 @@ dg_path dg_path_of(const dg_layout *layout, const dg_order *order) {
 }
 
 int dg_full_lanes(dg_dtype dtype) {
-    return (int)dg_min(16 / dg_itemsize(dtype), 8);
+    return (int)dg_min(DG_WIDEST_LOAD / dg_itemsize(dtype), 8);
 }
 
 int dg_packed_lanes(const dg_path *path, bool aligned, int limit) {

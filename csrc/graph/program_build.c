@@ -59,8 +59,7 @@ static dg_status find_owners(builder *b) {
             assign(b, value, DG_IN_CONSTANT, value);
             const bool packed = !dg_is_host(graph->backend);
             b->nodes[value].buffer.offset = packed ? b->program->constant_bytes : 0;
-            b->program->constant_bytes +=
-                dg_round_up(node->constant->bytes, packed ? graph->backend->alignment : 1);
+            b->program->constant_bytes += dg_round_up(node->constant->bytes, packed ? DG_WIDEST_LOAD : 1);
         } else if (node->op == DG_OP_OUTPUT) {
             assign(b, node->inputs[0], DG_IN_OUTPUT, b->program->outputs.count);
             if (!DG_APPEND(b->program->outputs, (dg_program_output){.layout = node->view}))

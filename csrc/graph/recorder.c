@@ -27,6 +27,7 @@ struct dg_recorder {
     DG_LIST(record) records; /* the regions' come first */
     DG_LIST(pending_store) stores;
     dg_attrs rules;
+    unsigned precisions;
     bool stopped;
     bool refuses_imports;
     dg_give_up_handler *handler;
@@ -109,6 +110,10 @@ void dg_record_device(dg_recorder *recorder, const dg_backend *device) {
 
 const dg_backend *dg_recorded_device(const dg_recorder *recorder) {
     return recorder->graph.backend;
+}
+
+unsigned dg_recorded_precisions(const dg_recorder *recorder) {
+    return recorder->precisions;
 }
 
 void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules) {
@@ -205,6 +210,7 @@ static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
 
 static void add_record(dg_recorder *recorder, dg_storage *storage, record memory) {
     dg_record_device(recorder, storage->backend);
+    recorder->precisions |= 1U << memory.layout.dtype;
     storage->recording = recorder->id;
     storage->record = recorder->records.count;
     if (storage->data && storage->bytes && !memory.imported && !storage->witness)
@@ -276,6 +282,7 @@ void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int co
         return;
     dg_attrs ruled = *attrs;
     ruled.tf32 = (op == DG_OP_MATMUL || op == DG_OP_CONV2D) && recorder->rules.tf32;
+    recorder->precisions |= (unsigned)ruled.tf32 << DG_FLOAT16;
     ruled.asserts = op == DG_OP_GATHER && recorder->rules.asserts;
     define(recorder, result, dg_graph_op(&recorder->graph, op, &ruled, count, values));
     free(values);

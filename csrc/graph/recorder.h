@@ -29,6 +29,8 @@ void dg_give_up(dg_recorder *recorder, const char *reason, const char *message);
  * devices of the tensors that it is shown; this is for those that symbolic ones stand for. */
 void dg_record_device(dg_recorder *recorder, const dg_backend *device);
 const dg_backend *dg_recorded_device(const dg_recorder *recorder);
+/* The dtypes that results were rounded to, as a bit set. TF32 has float16's precision, and counts as that. */
+unsigned dg_recorded_precisions(const dg_recorder *recorder);
 /* From now on, gives the ops that have such attributes the `tf32` and `asserts` of `rules`. */
 void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules);
 

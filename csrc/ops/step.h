@@ -37,9 +37,10 @@ typedef struct {
     const bool *aligned;     /* for each input and then the output: its address will pass dg_is_aligned */
 } dg_step;
 
-/* Whether a kernel can use its widest loads there. */
+enum { DG_WIDEST_LOAD = 16 }; /* on a GPU, in bytes */
+
 static inline bool dg_is_aligned(uintptr_t address) {
-    return address % 16 == 0;
+    return address % DG_WIDEST_LOAD == 0;
 }
 
 /* How many of a step's inputs belong to its op rather than to its epilogue. */

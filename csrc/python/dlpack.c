@@ -161,9 +161,11 @@ static bool hand_to_stream(PyObject *tensor, PyObject *stream) {
     if (handle < -1 || handle == 0)
         return PyErr_Format(PyExc_ValueError, "__dlpack__: %lld is no CUDA stream; the default one is 1",
                             handle);
+    if (handle != 1)
+        dg_cuda_lend(dg_tensor_of(tensor)->storage);
     void *waiter = handle > 1 ? PyLong_AsVoidPtr(stream) : NULL;
     dg_error error;
-    return handle == 1 || dg_cuda_lend(dg_tensor_of(tensor)->storage, waiter, &error) == DG_OK ||
+    return handle == -1 || dg_cuda_precede(dg_device_of_tensor(tensor), waiter, &error) == DG_OK ||
            dg_raise(&error);
 }
 

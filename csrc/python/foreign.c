@@ -95,6 +95,7 @@ static dg_status take_exception(dg_error *error) {
 static dg_status capture(void *context, dg_enqueue *enqueue, void *steps, dg_captured *captured,
                          dg_error *error) {
     dg_run *r = context;
+    dg_cuda_guard_capture(r->program->graph.backend, true);
     PyEval_RestoreThread(r->thread);
     const bool earlier_effects = r->had_effects;
     r->had_effects = false;
@@ -104,6 +105,7 @@ static dg_status capture(void *context, dg_enqueue *enqueue, void *steps, dg_cap
     *captured = (dg_captured){entry, dg_release_object};
     const dg_status status = entry ? DG_OK : take_exception(error);
     r->thread = PyEval_SaveThread();
+    dg_cuda_guard_capture(r->program->graph.backend, false);
     return status;
 }
 

@@ -255,6 +255,13 @@ static PyObject *device_method(PyObject *self, PyObject *unused) {
     return PyUnicode_FromString(dg_recorded_device(cast(self)->recorder)->name);
 }
 
+static PyObject *rounded_to_method(PyObject *self, PyObject *object) {
+    dg_dtype dtype = DG_BOOL;
+    return dg_parse_dtype(object, &dtype)
+               ? PyBool_FromLong(dg_recorded_precisions(cast(self)->recorder) >> dtype & 1)
+               : NULL;
+}
+
 static PyObject *follow_rules_method(PyObject *self, PyObject *args) {
     int tf32 = 0, asserts = 0;
     if (!PyArg_ParseTuple(args, "pp:follow_rules", &tf32, &asserts))
@@ -348,6 +355,8 @@ static PyMethodDef methods[] = {
     {"use_device", use_device_method, METH_O,
      "use_device($self, device, /)\n--\n\nNote the device of a tensor that a symbolic one stands for."},
     {"device", device_method, METH_NOARGS, "device($self, /)\n--\n\nThe one that its program will run on."},
+    {"rounded_to", rounded_to_method, METH_O,
+     "rounded_to($self, dtype, /)\n--\n\nWhether some result had no more than its precision."},
     {"follow_rules", follow_rules_method, METH_VARARGS,
      "follow_rules($self, tf32, asserts, /)\n--\n\nSet these attributes of the ops that come next."},
     {"output", output_method, METH_VARARGS,

@@ -115,7 +115,7 @@ def test_a_function_argument_is_keyed_by_its_code_and_closure():
 
 
 def test_numpy_arrays_are_data():
-    weight = randn(3, 2)
+    weight = randn(3, 2).cpu()
     ours = dg.Graphed(lambda array: array @ weight + array.shape[0], strict=True)
     theirs = dg.Graphed(lambda array: torch.from_numpy(array) * 2, strict=True)
     for _ in range(3):

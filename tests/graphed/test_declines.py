@@ -263,3 +263,13 @@ def test_the_self_check_passes_a_right_program(function):
     graphed = dg.Graphed(function, strict=True)
     for x in torch.randn(2, 4, 6):
         assert_close(graphed(x), function(x))
+
+
+def test_the_self_check_allows_for_a_half_type_on_the_way_to_float32():
+    layers = [layer for _ in range(8) for layer in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
+    model = torch.nn.Sequential(*layers).eval()
+    graphed = dg.Graphed(lambda x: model(x).float(), strict=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        for x in torch.randn(2, 4, 64):
+            graphed(x)
+    assert dg.stats(graphed).replays == 1

@@ -11,7 +11,6 @@ import dsgraph as dg
 pytestmark = pytest.mark.usefixtures("inference")
 
 
-@pytest.mark.parametrize("make", [torch.tensor, dg.tensor])
 def test_each_branch_gets_a_variant_and_a_mismatch_has_no_effect(make):
     calls = make([0])
 

@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 import workloads
-from helpers import assert_close
+from helpers import assert_close, cpu_only
 from sklearn.datasets import load_sample_image
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, AutoTokenizer
 
 import dsgraph as dg
+
+pytestmark = cpu_only  # the GPU's are in tests/cuda
 
 
 @pytest.mark.parametrize("name", workloads.BUILDERS)

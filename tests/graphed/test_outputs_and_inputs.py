@@ -23,8 +23,8 @@ def test_fifty_held_outputs_stay_right_and_outlive_the_wrapper():
     assert_close(held, [model(x) for x in inputs])
 
 
-def test_fifty_held_outputs_of_a_dsgraph_module():
-    model = dg.nn.Sequential(dg.nn.Linear(8, 32), dg.nn.GELU(), dg.nn.Linear(32, 4))
+def test_fifty_held_outputs_of_a_dsgraph_module(device):
+    model = dg.nn.Sequential(dg.nn.Linear(8, 32), dg.nn.GELU(), dg.nn.Linear(32, 4)).to(device)
     graphed = dg.Graphed(model, strict=True)
     inputs = [randn(5, 8) for _ in range(50)]
     held = [graphed(x) for x in inputs]
@@ -63,7 +63,6 @@ def test_outputs_have_eagers_strides(function):
     assert (actual.stride(), actual.storage_offset()) == (expected.stride(), expected.storage_offset())
 
 
-@pytest.mark.parametrize("make", [torch.tensor, dg.tensor])
 def test_outputs_alias_each_other_inputs_and_weights_as_in_eager(make):
     weight = make([1.0, 2.0, 3.0])
 
@@ -104,7 +103,6 @@ def test_the_first_calls_inputs_are_not_used_as_slots():
     assert first.tolist() == [-1, 2]
 
 
-@pytest.mark.parametrize("make", [torch.tensor, dg.tensor])
 def test_writes_to_inputs_are_seen_once_and_in_order(make):
     def swap_and_bump(a, b):
         old = a.clone()

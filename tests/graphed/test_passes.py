@@ -27,7 +27,7 @@ def steps(function, *shapes):
 def test_literals_fold_and_dead_code_goes():
     def function(x):
         x.exp()
-        return x + (dg.arange(6.0).reshape(2, 3).T.reshape(6) * 2).cumsum(0)
+        return x + (dg.arange(6.0, device=x.device).reshape(2, 3).T.reshape(6) * 2).cumsum(0)
 
     assert steps(function, (6,)) == ["add"]
 
@@ -103,7 +103,7 @@ def test_an_unused_lookup_still_raises():
         graphed(torch.ones(3), torch.tensor([3]))
 
 
-def test_temporaries_share_the_arena():
+def test_temporaries_share_the_arena(device):
     def function(x):
         for _ in range(30):
             x = x.softmax(-1)
@@ -111,10 +111,21 @@ def test_temporaries_share_the_arena():
 
     graphed = dg.Graphed(function, strict=True)
     graphed(randn(100, 100))
-    assert only_program(graphed).arena_bytes < 2.1 * 100 * 100 * 4
+    anchors = 0 if device == "cpu" else 2
+    assert only_program(graphed).arena_bytes < (2.1 + anchors) * 100 * 100 * 4
 
 
 def test_an_epilogue_sees_a_half_result_rounded():
     graphed = dg.Graphed(lambda a, b: (a @ b).to(dg.float32), strict=True)
     a, b = dg.tensor([[256, 1]], dtype=dg.bfloat16), dg.ones(2, 1, dtype=dg.bfloat16)
     assert [graphed(a, b).item() for _ in range(2)] == [256, 256]
+
+
+def test_on_a_gpu_a_batch_norm_takes_no_launch_of_its_own(device):
+    def function(x, weight, mean, variance):
+        return F.batch_norm(F.conv2d(x, weight), mean, variance, mean, mean, eps=100).relu().sum()
+
+    found = steps(function, (1, 3, 6, 6), (4, 3, 1, 1), (4,), (4,))
+    assert [step.split()[0] for step in found if "rsqrt" in step] == [
+        "fused" if device == "cpu" else "conv2d"
+    ]

@@ -98,13 +98,13 @@ def sharing(tensors):
 
 @pytest.mark.parametrize("library", [torch, dg], ids=["torch", "dsgraph"])
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
-def test_replay_equals_eager(library, first_seed):
+def test_replay_equals_eager(library, first_seed, device):
     def call(function, seed, values):
         torch.manual_seed(values)
         tensors = [x if library is torch else as_ours(x) for x in inputs()]
         return [as_torch(x) for x in (*function(seed, library, tensors), *tensors)]
 
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(first_seed, first_seed + (100 if device == "cpu" else 10)):  # a GPU's each compile
         graphed = dg.Graphed(run, strict=True)
         call(graphed, seed, 1)
         actual, expected = call(graphed, seed, 2), call(run, seed, 2)

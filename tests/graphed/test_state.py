@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, counts, only_program, randn
+from helpers import assert_close, counts, cpu_only, only_program, randn
 from torch import nn
 
 import dsgraph as dg
@@ -120,8 +120,8 @@ def test_a_closure_cell_is_guarded():
     assert graphed(dg.ones(1)).item() == 3
 
 
-def test_a_dsgraph_module_follows_its_weights_and_attributes():
-    model = dg.nn.Sequential(dg.nn.Linear(4, 4), dg.nn.LayerNorm(4))
+def test_a_dsgraph_module_follows_its_weights_and_attributes(device):
+    model = dg.nn.Sequential(dg.nn.Linear(4, 4), dg.nn.LayerNorm(4)).to(device)
     graphed = dg.Graphed(model, strict=True)
     x = randn(2, 4)
     changes = [
@@ -166,6 +166,7 @@ def test_memory_that_another_thread_rebinds_lasts_until_the_replay_ends(library)
     thread.join()
 
 
+@cpu_only  # a GPU's arena would hold these weights, which lie on the CPU
 def test_a_wrapper_keeps_no_copy_of_the_weights():
     model = nn.Sequential(
         nn.Conv2d(512, 512, 3, padding=1), nn.BatchNorm2d(512), nn.Flatten(), nn.Linear(512 * 64, 512)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_close, counts, randn
+from helpers import assert_close, counts, cpu_only, randn
 from torch import nn
 
 import dsgraph as dg
@@ -27,7 +27,6 @@ class Coder(nn.Module):
         return self.encode(x).tanh()
 
 
-@pytest.mark.parametrize("make", [torch.tensor, dg.tensor])
 def test_call_into_fills_direct_strided_and_overlapping_destinations(make):
     graphed = dg.Graphed(lambda x: (x.cumsum(0), x.sum() - x), strict=True)
     for _ in range(2):
@@ -105,12 +104,12 @@ def test_the_least_recently_used_program_goes():
     assert (counts(graphed), dg.stats(graphed).programs) == ((4, 2, 0), 2)
 
 
-def test_max_bytes_evicts_and_declines():
+def test_max_bytes_evicts_and_declines(device):
     graphed = dg.Graphed(lambda x: x + dg.arange(len(x)), max_bytes=20_000)
     for size in range(1000, 1006):
         graphed(dg.ones(size))
         assert dg.stats(graphed).bytes <= 20_000
-    assert dg.stats(graphed).programs == 2
+    assert dg.stats(graphed).programs == (2 if device == "cpu" else 1)  # a GPU's anchors take room too
     with pytest.warns(dg.EagerWarning, match="max_bytes"):
         assert graphed(dg.ones(9000))[-1].item() == 9000
 
@@ -183,6 +182,7 @@ def test_threads_with_mixed_shapes_share_one_wrapper():
     assert sum(counts(graphed)[:2]) == 200
 
 
+@cpu_only  # CUDA does not survive a fork
 def test_a_forked_child_can_replay():
     weight = randn(300, 300)
     graphed = dg.Graphed(lambda x: x @ weight, strict=True)

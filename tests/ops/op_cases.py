@@ -117,7 +117,7 @@ for shape in [(), (0,), (33,), (40, 1001)]:
 
 REDUCED = [((width,), 0) for width in WIDTHS] + [
     ((3, 17, 33), 1), ((3, 17, 33), (0, 2)), ((2, 300, 300), 1), ((300, 300), None), ((5, 0, 3), 0),
-    ((4, 1), 1),
+    ((4, 1), 1), ((3, 700, 16), 1), ((2, 20000), 1),
 ]  # fmt: skip
 
 for shape, dim in [*REDUCED, ((5, 0, 3), 1)]:
@@ -151,7 +151,7 @@ def at_least_one(function):
     return lambda *operands: function(*operands).abs() + 1
 
 
-for shape in [*((3, width) for width in WIDTHS[1:]), (0, 8), (130, 384), (2, 5000)]:
+for shape in [*((3, width) for width in WIDTHS[1:]), (0, 8), (130, 384), (2, 5000), (1, 40000)]:
     reference = partial(TF.layer_norm, normalized_shape=shape[1:])
     add(
         "layer_norm",
@@ -166,6 +166,8 @@ for shape, groups in [
     ((2, 6, 5, 7), 3),
     ((1, 34, 13, 11), 2),
     ((3, 64, 20, 20), 32),
+    ((2, 24, 48, 48), 4),
+    ((1, 3, 100, 100), 3),
     ((2, 8, 9), 1),
     ((0, 4, 3), 2),
     ((5, 8), 2),
@@ -184,6 +186,16 @@ for shape, groups in [
         16,
         at_least_one(reference),
     )
+
+for op, function, reference in [
+    (
+        "layer_norm",
+        partial(F.layer_norm, normalized_shape=(40,)),
+        partial(TF.layer_norm, normalized_shape=(40,)),
+    ),
+    ("group_norm", partial(F.group_norm, num_groups=2), partial(TF.group_norm, num_groups=2)),
+]:
+    add(op, function, reference, ((3, 8, 40),), FLOATS, 16, at_least_one(reference))
 
 # ---- Products ----
 
@@ -352,6 +364,7 @@ for shapes, axis in [
     (((2, 5, 9), (2, 1, 9)), 1),
     (((40, 33, 7), (40, 33, 30)), 2),
     (((0, 2), (0, 3)), 1),
+    (((3, 8),) * 11, 1),
 ]:
     add(
         "cat",

@@ -71,6 +71,7 @@ static void adapt_kernels(char **text) {
 
 char *translate(const char *source) {
     char *text = formatted("%s", source);
+    replace_all(&text, "(const __grid_constant__ ", "(const ");
     if (rewrite.old)
         rewrite.matches += replace_all(&text, rewrite.old, rewrite.new);
     replace_ptx(&text, "asm(\"cvt.f32.f16 %0, %1;\" : \"=f\"", ": \"h\"", "__ptx_widen(");

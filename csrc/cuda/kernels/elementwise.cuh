@@ -84,12 +84,8 @@ template <class T> DG_INLINE Word copy_units(const Run &run, Word start) {
 }
 
 // A program's arguments into their anchors, or its outputs out of theirs. Each run has a row of the grid.
-template <int Count> DG_INLINE void copy_runs(const Run (&runs)[Count]) {
-    Run run = runs[0];
-#pragma unroll // indexing a parameter by a variable would copy all of it to local memory
-    for (int i = 1; i < Count; i++)
-        if (i == blockIdx.y)
-            run = runs[i];
+DG_INLINE void copy_runs(const Run *runs) {
+    const Run run = runs[blockIdx.y];
     const Word addresses = (Word)run.to | (Word)run.from;
     const Word done = addresses % 16 == 0  ? copy_units<Packet<unsigned, 4>>(run, 0)
                       : addresses % 4 == 0 ? copy_units<unsigned>(run, 0)

@@ -85,7 +85,7 @@ template <class T> struct Moments {
     }
     DG_INLINE void merge(const Moments &other) {
         if (count == 0 || other.count == 0) {
-            *this = count == 0 ? other : *this;
+            *this = pick(count == 0, other, *this);
             return;
         }
         const T deviation = other.mean - mean;

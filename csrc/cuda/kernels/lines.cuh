@@ -83,8 +83,8 @@ template <class Fold, class K, class M> DG_INLINE Lanes<Fold, M::LINES> fold_lin
         const auto others = exchange(folds, mask);
 #pragma unroll
         for (int l = 0; l < M::LINES; l++) {
-            Fold low = threadIdx.x & mask ? others.at[l] : folds.at[l];
-            low.merge(threadIdx.x & mask ? folds.at[l] : others.at[l]);
+            Fold low = pick(threadIdx.x & mask, others.at[l], folds.at[l]);
+            low.merge(pick(threadIdx.x & mask, folds.at[l], others.at[l]));
             folds.at[l] = low;
         }
     }

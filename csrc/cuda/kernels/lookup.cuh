@@ -18,11 +18,13 @@ template <bool Wrap, bool Asserts, class K> DG_INLINE void gather(const K &k) {
         k.finish(i, k.x.load(i, (typename K::Index)(index * k.stride)));
         return;
     }
-    if constexpr (Asserts)
+    if constexpr (Asserts) {
         assert(!"dsgraph: index out of range");
-    k.faults->index = given;
-    k.faults->size = k.size;
-    k.faults->bad_index = 1;
+    } else {
+        k.faults->index = given;
+        k.faults->size = k.size;
+        k.faults->bad_index = 1;
+    }
     k.finish(i, Lanes<Looked<K>, K::V>{});
 }
 

@@ -102,6 +102,13 @@ template <class T, class S> DG_INLINE T to(S x) {
     return Convert<T, S>::from(x);
 }
 
+// By value: a choice between two structs where they lie would put both in local memory.
+template <class T> DG_INLINE T pick(bool first, T a, T b) {
+    if (first)
+        b = a;
+    return b;
+}
+
 template <class T> DG_INLINE T lowest() {
     return (T)__uint_as_float(0xFF800000U);
 }

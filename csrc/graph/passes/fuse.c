@@ -1,12 +1,16 @@
 /* Joins elementwise ops into chains, and puts a chain behind the matmul, convolution or norm that feeds it.
  *
  * Walking backwards, a node joins a group if all its consumers are in that group and it has the group's
- * shape. So only a group's last node is used from outside, and nothing is computed twice. */
+ * shape. So only a group's last node is used from outside, and nothing is computed twice.
+ *
+ * On a device a launch costs as much as a few ops on a million elements. So up to that size an op whose
+ * result is broadcast joins too, such as a batch norm's scale, and is computed for every element. */
 #include <stdlib.h>
 
 #include "graph/passes/passes.h"
 
 enum { UNUSED = -1, SHARED = -2 };
+enum { MOST_RECOMPUTED = 1 << 20 };
 
 typedef struct {
     dg_value group; /* the last node of the group that this one is in; until then, of its consumers' group */
@@ -18,10 +22,16 @@ typedef struct {
     int inputs; /* an upper bound */
 } member;
 
+static bool has_fitting_shape(const dg_graph *graph, const dg_node *node, const dg_layout *shape) {
+    return dg_same_shape(&node->layout, shape) ||
+           (!dg_is_host(graph->backend) && dg_is_elementwise(node->op) && dg_numel(shape) > 0 &&
+            dg_numel(shape) <= MOST_RECOMPUTED);
+}
+
 static bool try_to_join(const dg_graph *graph, member *members, dg_value value) {
     const dg_node *node = dg_node_at(graph, value);
     const dg_value last = members[value].group;
-    if (last < 0 || !dg_same_shape(&node->layout, &dg_node_at(graph, last)->layout))
+    if (last < 0 || !has_fitting_shape(graph, node, &dg_node_at(graph, last)->layout))
         return false;
     member *group = &members[last];
     if ((dg_ops[node->op].flags & DG_EPILOGUE) && group->head == UNUSED) {

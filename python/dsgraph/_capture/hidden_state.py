@@ -4,7 +4,6 @@ import io
 import itertools
 import pickle
 import re
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -79,6 +78,5 @@ def fingerprint(state: _C.Snapshot, call: _C.Snapshot) -> list[object]:
     opaque = state.opaque() + call.opaque()
     marks: list[object] = [repr(value) for value in opaque if isinstance(value, itertools.count)]
     marks += [pickle.dumps(value) for value in opaque if _is_numpy_generator(value)]
-    if "numpy.random" in sys.modules:
-        marks.append(pickle.dumps(np.random.get_state(legacy=False)))
+    marks.append(pickle.dumps(np.random.get_state(legacy=False)))
     return marks

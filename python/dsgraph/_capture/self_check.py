@@ -22,9 +22,9 @@ def _sample(tensor: _C.Tensor) -> np.ndarray:
     return tensor.flatten()[:: tensor.numel() // _MOST_COMPARED | 1].to(_C.float64).numpy()
 
 
-def _agree(actual: _C.Tensor, expected: _C.Tensor) -> bool:
+def _agree(actual: _C.Tensor, expected: _C.Tensor, coarsest: float) -> bool:
     got, wanted = _sample(actual), _sample(expected)
-    tolerance = _TOLERANCES.get(expected.dtype, 0.0)
+    tolerance = max(_TOLERANCES[expected.dtype], coarsest) if expected.dtype in _TOLERANCES else 0.0
     sizes = np.abs(wanted[np.isfinite(wanted)])
     with np.errstate(all="ignore"):
         typical = float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
@@ -40,21 +40,26 @@ def check_outputs(
     call: _C.Snapshot,
     arenas: list[_C.Tensor],
     expected: list[Output],
-    device: str,
+    recording: _C.Recording,
 ) -> None:
     try:
         outputs = replay.trial(state, call, arenas)
     except (CaptureError, EagerWarning):  # about a failed capture
         raise
     except Exception as error:
-        if device != "cpu" and isinstance(error, IndexError | ZeroDivisionError):
+        if recording.device() != "cpu" and isinstance(error, IndexError | ZeroDivisionError):
             raise  # the recorded call's own, which a GPU reports late
         reason = "limit" if type(error).__name__.endswith("MemoryError") else "self-check"
         raise Decline(reason, f"its program failed on the recorded inputs: {error!r}") from None
     if outputs is None:
         raise Decline("host-read", "it reads a value on the host that rounds differently in its program")
+    # Under autocast or TF32, a float32 output has the error of whatever came before it.
+    coarsest = max(
+        (limit for dtype, limit in _TOLERANCES.items() if recording.rounded_to(dtype)), default=0.0
+    )
     for position, (output, (kind, tensor, shown)) in enumerate(zip(outputs, expected, strict=True)):
-        if not _agree(*(_C.as_strided(kind.on_host(whole), *shown) for whole in (output, tensor))):
+        got, wanted = (_C.as_strided(kind.on_host(whole), *shown) for whole in (output, tensor))
+        if not _agree(got, wanted, coarsest):
             raise Decline(
                 "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
             )

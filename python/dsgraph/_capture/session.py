@@ -109,7 +109,6 @@ class Session:
         if (needed := program.arena_bytes + program.constant_bytes) > max_bytes:
             raise Decline("limit", f"its program needs {needed} bytes, and max_bytes is {max_bytes}")
         foreign = tuple((step, step.has_effects) for step in self._torch.foreign_steps) if self._torch else ()
-        device = self._recording.device()
         replay = _C.Replay(
             program,
             self._regions.sources(),
@@ -117,9 +116,9 @@ class Session:
             foreign,
             recipe.flatness,
             on_torchs_stream=self._torch is not None and self._torch.tensors.on_gpu,
-            capturer=self._torch.capturer(device) if self._torch else None,
+            capturer=self._torch.capturer(self._recording.device()) if self._torch else None,
             on_failed_capture=on_failed_capture,
         )
         if not any(self._recording.written()) and not any(has_effects for _, has_effects in foreign):
-            check_outputs(replay, self._state, self._call, arenas, recipe.outputs, device)
+            check_outputs(replay, self._state, self._call, arenas, recipe.outputs, self._recording)
         return replay

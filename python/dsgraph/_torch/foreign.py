@@ -19,15 +19,20 @@ class _Expected(NamedTuple):
     dtype: torch.dtype
 
 
+def _lies_as(tensor: torch.Tensor | _C.Tensor, strides: tuple[int, ...]) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return tensor.numel() > 0 and all(size == 1 or actual == wanted for size, actual, wanted in axes)
+
+
 def _as_recorded(operand: _C.Tensor, on_cpu: bool, strides: tuple[int, ...]) -> torch.Tensor:
     """In a GPU's program every value lies there. Torch's GPU kernels are also particular about strides."""
     if operand.device == "cpu":
         return as_torch(operand)
     tensor = as_torch(operand.cpu() if on_cpu else operand)
-    if all(size <= 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
-        return tensor.as_strided(tensor.shape, strides) if tensor.numel() else tensor
+    if _lies_as(tensor, strides):
+        return tensor.as_strided(tensor.shape, strides)
     distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    if _C.may_repeat(distinct.shape, strides):
+    if not tensor.numel() or _C.may_repeat(distinct.shape, strides):
         return tensor
     return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).as_strided(tensor.shape, strides)
 
@@ -35,8 +40,8 @@ def _as_recorded(operand: _C.Tensor, on_cpu: bool, strides: tuple[int, ...]) -> 
 def _store(place: _C.Tensor, value: torch.Tensor) -> None:
     if value.is_cpu and place.device != "cpu":
         place.copy_(shared(value))
-    else:
-        as_torch(place).copy_(value)
+    elif (room := as_torch(place)).data_ptr() != value.data_ptr():
+        room.copy_(value)
 
 
 class ForeignStep:
@@ -74,12 +79,11 @@ class ForeignStep:
 
     def __call__(self, *operands: _C.Tensor) -> bool:
         inputs = [_as_recorded(operand, *form) for operand, form in zip(operands, self._forms, strict=False)]
-        places = iter(operands[len(inputs) :])
+        places = operands[len(inputs) :]
         if not self.op.is_aten:  # it may keep them, and the arena will be overwritten
             inputs = [tensor.clone() for tensor in inputs]
-        for position in self.written_positions:  # torch draws differently into a tensor with gaps
-            old = inputs[position]
-            inputs[position] = old.new_empty_strided(old.shape, self._forms[position][1]).copy_(old)
+        for position, place in zip(self.written_positions, places, strict=False):
+            inputs[position] = self._room_for(position, inputs[position], place).copy_(inputs[position])
         supply = iter(inputs)
         args, kwargs = mapped(self._arguments, _Input, lambda _: next(supply))
         with torch._C._DisableAutocast():  # the recording already holds its casts
@@ -87,9 +91,16 @@ class ForeignStep:
         result = result[0] if self.op.is_gpu_attention else result
         if not self._is_as_recorded(result):
             return False
-        for value in (*(inputs[position] for position in self.written_positions), *self.new_tensors(result)):
-            place = next(places)
+        values = [*(inputs[position] for position in self.written_positions), *self.new_tensors(result)]
+        for place, value in zip(places, values, strict=True):
             if place.shape != value.shape:
                 return False
             _store(place, value.detach())
         return True
+
+    def _room_for(self, position: int, old: torch.Tensor, place: _C.Tensor) -> torch.Tensor:
+        """Where the op writes: the result's place, if that has eager's strides. Draws depend on them."""
+        strides = self._forms[position][1]
+        if self.op.is_in_place and place.device == str(old.device) and _lies_as(place, strides):
+            return as_torch(place).as_strided(place.shape, strides)
+        return old.new_empty_strided(old.shape, strides)

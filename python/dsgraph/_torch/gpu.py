@@ -26,7 +26,8 @@ _CAPTURABLE = frozenset(
     index_copy index_add scatter scatter_add select_scatter slice_scatter copy _to_copy clone where
     sum mean amax amin max min argmax argmin any all prod var std var_mean cumsum cumprod logsumexp
     linalg_vector_norm topk gelu glu silu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish
-    _prelu_kernel floor_divide native_dropout rand rand_like randn randn_like uniform""".split()
+    _prelu_kernel floor_divide native_dropout rand rand_like randn randn_like uniform normal bernoulli
+    randint masked_fill fill abs rsub eq ne lt le gt ge""".split()
 )
 """With the pointwise ones, the ops known only to queue kernels. Trying the others is not an option, because a
 failed capture can damage torch's allocator."""
@@ -35,7 +36,7 @@ failed capture can damage torch's allocator."""
 def is_capturable(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
     if not op.is_aten or not (op.base_name in _CAPTURABLE or torch.Tag.pointwise in op.tags):
         return False
-    if op.name == "masked_fill.Tensor":  # reads its value on the host
+    if op.name in ("masked_fill.Tensor", "normal.Tensor_Tensor", "normal.float_Tensor"):  # they read a value
         return False
     if op.base_name == "index_put":  # masks and sums need the host
         accumulates = args[3] if len(args) > 3 else kwargs.get("accumulate", False)
@@ -79,7 +80,22 @@ def switches() -> tuple[Callable[[], object], ...]:
 
 
 _capture_lock = threading.RLock()
+"""The collector's switch and torch's generators are the whole process's."""
 _idle_streams: collections.defaultdict[str, list[int]] = collections.defaultdict(list)
+
+
+def _capture_on(side: Any, graph: torch.cuda.CUDAGraph, enqueue: Callable[[int], None]) -> None:
+    # Beginning a capture writes to generator state that other graphs read, so it has to stay in order.
+    current = torch.cuda.current_stream()
+    side.wait_stream(current)
+    with torch.cuda.stream(side):
+        with torch.inference_mode(False):  # that state has to be writable in either mode
+            graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            enqueue(side.cuda_stream)
+        finally:
+            graph.capture_end()
+    current.wait_stream(side)
 
 
 def capture(device: str, enqueue: Callable[[int], None]) -> Callable[[], None]:
@@ -96,14 +112,8 @@ def capture(device: str, enqueue: Callable[[int], None]) -> Callable[[], None]:
         collects = gc.isenabled()
         gc.disable()  # a collection could destroy another graph, which is not allowed meanwhile
         try:
-            with torch.cuda.device(device), torch.cuda.stream(torch.cuda.ExternalStream(stream, device)):
-                # The generator's state for graphs is made here, and must be writable in either mode.
-                with torch.inference_mode(False):
-                    graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    enqueue(stream)
-                finally:
-                    graph.capture_end()
+            with torch.cuda.device(device):
+                _capture_on(torch.cuda.ExternalStream(stream, device), graph, enqueue)
         finally:
             if collects:
                 gc.enable()

@@ -167,11 +167,12 @@ def batch_norm(
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm: running_mean and running_var are needed unless training is set")
     else:
-        mean, variance = (_widened(_lined_up("batch_norm", s, channels)) for s in (running_mean, running_var))
+        mean, variance = running_mean, running_var
+    mean, variance = (_widened(_lined_up("batch_norm", s, channels, trailing)) for s in (mean, variance))
     # One scale and one shift per channel, so that a convolution's epilogue has little to do.
-    scale = _affine("batch_norm", (variance + eps).rsqrt(), weight, None, channels, 0)
-    shift = _affine("batch_norm", -mean * scale, None, bias, channels, 0)
-    return _affine("batch_norm", x, scale, shift, channels, trailing).to(input.dtype)
+    scale = _affine("batch_norm", (variance + eps).rsqrt(), weight, None, channels, trailing)
+    shift = _affine("batch_norm", -mean * scale, None, bias, channels, trailing)
+    return (x * scale + shift).to(input.dtype)
 
 
 def layer_norm(

@@ -1,0 +1,34 @@
+"""The suite can fail: each fault that the simulator exists to catch turns an ordinary test red."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from faults import FAULTS
+
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+
+HERE = Path(__file__).parent
+FILES = [HERE / "test_replay.py", HERE / "test_foreign_graphs.py", HERE.parent / "ops" / "test_ops.py"]
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    report = tmp_path_factory.mktemp("faults") / "report.xml"
+    options = ["-p", "faults", "-p", "no:cacheprovider", "--simulator", "--tb=line", f"--junitxml={report}"]
+    folders = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *FILES], env=os.environ | {"PYTHONPATH": folders}
+    )
+    found = dict.fromkeys(FAULTS, "")
+    for case in ElementTree.parse(report).iter("testcase"):
+        found[case.get("name")] += "".join(f"{problem.get('message')} {problem.text}" for problem in case)
+    return found
+
+
+@pytest.mark.parametrize("test", FAULTS, ids=[fault.__name__ for fault, _ in FAULTS.values()])
+def test_a_fault_is_caught(test, failures):
+    assert FAULTS[test][1] in failures[test]

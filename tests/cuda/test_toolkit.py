@@ -1,0 +1,86 @@
+"""Our declarations and our kernels, against NVIDIA's real headers, libraries and compiler."""
+
+import ctypes
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nvrtc
+import pytest
+import simulator
+from cuda.pathfinder import load_nvidia_dynamic_lib
+from helpers import randn
+from simulator.build import TOOLKIT, include_flags
+
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+
+TABLE = Path(__file__).parents[2] / "csrc" / "cuda" / "api_table.h"
+KERNELS_AT_ONCE = 100
+
+
+def check_declarations(table):
+    command = ["g++", "-std=c++17", "-fsyntax-only", "-w", *include_flags(), f'-DTABLE="{table}"']
+    return subprocess.run(
+        [*command, Path(__file__).with_name("declarations.cpp")], capture_output=True, text=True
+    )
+
+
+def test_our_declarations_agree_with_the_headers():
+    assert check_declarations(TABLE).stderr == ""
+
+
+def test_wrong_declarations_would_not(tmp_path):
+    mistakes = {
+        "cuMemAlloc_v2": ("(char **address, size_t bytes)", "(char **address, unsigned bytes)"),
+        "cuEventRecord": ("(void *event, void *stream)", "(void *event)"),
+        "cuMemFree": ("cuMemFree_v2", "cuMemFree"),
+        "CUBLAS_OP_T": ("X(CUBLAS_OP_T, 1)", "X(CUBLAS_OP_T, 2)"),
+    }
+    text = TABLE.read_text()
+    for old, new in mistakes.values():
+        text = text.replace(old, new)
+    (tmp_path / "table.h").write_text(text)
+    assert set(
+        re.findall(r"static assertion failed: (\w+)", check_declarations(tmp_path / "table.h").stderr)
+    ) == set(mistakes)
+
+
+@pytest.mark.parametrize("library", ["driver", "nvrtc", "cublasLt", "cudnn"])
+def test_the_libraries_export_every_name(library):
+    rows = TABLE.read_text().partition(f"#define DG_{library.upper()}_FUNCTIONS")[2].partition("\n\n")[0]
+    names = re.findall(r"X\([^,]+, (\w+),", rows)
+    path = (
+        TOOLKIT / "lib64/stubs/libcuda.so"
+        if library == "driver"
+        else load_nvidia_dynamic_lib(library).abs_path
+    )
+    loaded = ctypes.CDLL(str(path))
+    assert len(names) > 5 and [name for name in names if not hasattr(loaded, name)] == []
+
+
+@pytest.mark.last
+def test_nvrtc_compiles_every_kernel_that_the_tests_have_generated():
+    randn(4, 4).softmax(0)  # something to compile, should this run alone
+    programs = [program for program in simulator.programs() if "cuda/kernels/operand.cuh" in program[1]]
+    _, headers, options = programs[0]
+    kernels = sorted(
+        {text for source, _, _ in programs for text in re.split(r"\n(?=#include)", source) if text}
+    )
+    assert options[0] == "--gpu-architecture=sm_90"
+
+    def problems(job):
+        architecture, start = job
+        source = "\n".join(kernels[start : start + KERNELS_AT_ONCE])
+        cubin, log = nvrtc.compile_program(
+            source, headers, [architecture, *options[1:], "--ptxas-options=-warn-spills"]
+        )
+        return log if cubin else log or "no cubin"
+
+    jobs = [
+        (f"--gpu-architecture=sm_{number}", start)
+        for number in (80, 90)
+        for start in range(0, len(kernels), KERNELS_AT_ONCE)
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        assert "".join(pool.map(problems, jobs)) == ""
