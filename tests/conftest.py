@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+import real_nvrtc
 import simulator
 import torch
 
@@ -22,17 +23,21 @@ def pytest_report_header(config):
 def pytest_collection_modifyitems(config, items):
     impossible = "hardware" if simulates(config) else "simulated"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(impossible)])
-    kept = [item for item in items if not item.get_closest_marker(impossible)]
-    items[:] = sorted(kept, key=lambda item: item.get_closest_marker("last") is not None)
+    items[:] = [item for item in items if not item.get_closest_marker(impossible)]
 
 
 @pytest.fixture(scope="session")
 def simulated(request, tmp_path_factory):
-    """Points dsgraph, here and in subprocesses, at an empty kernel cache and perhaps the simulator."""
+    """Points dsgraph, here and in subprocesses, at an empty kernel cache and perhaps the simulator.
+
+    At the end, NVIDIA's real compiler gets every kernel that this process has given to the simulated one.
+    """
     os.environ["DSGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
     if simulates(request.config):
         os.environ.update(simulator.environment())
-    return simulates(request.config)
+    yield simulates(request.config)
+    if simulates(request.config):
+        assert real_nvrtc.problems(simulator.programs()) == ""
 
 
 @pytest.fixture(autouse=True)

@@ -163,13 +163,14 @@ static dg_status allocate(dg_device *device, int64_t bytes, dg_storage **storage
         DG_TRY(grow(device, rounded(bytes), &block, error));
     block->stream = dg_stream();
     block->shared = block->stream != NULL;
-    const dg_status status = dg_order_streams(device, NULL, block->stream, error);
-    if (status != DG_OK) {
-        release(block);
-        return status;
-    }
-    *storage = dg_storage_wrap(&device->base, block->address, bytes, release, block);
-    return *storage ? DG_OK : DG_OUT_OF_MEMORY(error);
+    dg_storage *wrapped = dg_storage_wrap(&device->base, block->address, bytes, release, block);
+    const dg_status status =
+        wrapped ? dg_order_streams(device, NULL, dg_stream(), error) : DG_OUT_OF_MEMORY(error);
+    if (status == DG_OK)
+        *storage = wrapped;
+    else
+        dg_storage_release(wrapped);
+    return status;
 }
 
 dg_status dg_cuda_alloc(const dg_backend *backend, int64_t bytes, dg_storage **storage, dg_error *error) {

@@ -20,7 +20,7 @@ typedef enum { DG_DRIVER, DG_NVRTC, DG_CUBLASLT, DG_CUDNN, DG_NUM_LIBRARIES } dg
  * `advice` by whatever needs it. One that has loaded stays. Returns whether it has. */
 bool dg_cuda_open(dg_library library, const char *path, const char *advice);
 /* Compiled kernels are kept there if they can be. */
-void dg_cuda_set_cache(const char *directory);
+void dg_cuda_set_cache(const char *path);
 
 /* DG_OK if the device exists and we can compile for it. Creates no context. */
 dg_status dg_cuda_check(const dg_backend *backend, dg_error *error);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "graph/program_parts.h"
+#include "ops/transfer.h"
 
 enum { FEW_OPERANDS = 32 };
 
@@ -20,21 +21,17 @@ static char *address_of(const dg_program *program, const dg_binding *binding, co
     }
 }
 
-static dg_status run_check(const dg_graph *graph, const dg_node *check, const char *address,
-                           dg_error *error) {
-    const dg_backend *device = graph->backend;
-    const int64_t bytes = dg_bytes(&check->layout);
-    char *copy = NULL;
-    dg_status status = DG_OK;
-    if (!dg_is_host(device))
-        status = (copy = dg_zeroed(bytes, 1))
-                     ? device->download(device, (dg_run_of_bytes){copy, address, bytes}, error)
-                     : DG_OUT_OF_MEMORY(error);
+static dg_status run_check(const dg_graph *graph, const dg_node *check, char *address, dg_error *error) {
+    const dg_layout bytes = dg_flat(DG_UINT8, dg_bytes(&check->layout));
+    dg_storage stand_in;
+    const dg_tensor value = dg_borrow(&stand_in, graph->backend, address, &bytes);
+    dg_tensor seen = {.layout = bytes};
+    DG_TRY(dg_transfer_new(graph->backend->host, &seen, &value, error));
     const char *expected = dg_node_at(graph, check->inputs[1])->constant->data;
-    if (status == DG_OK && memcmp(copy ? copy : address, expected, (size_t)bytes) != 0)
-        status = DG_FAIL(error, DG_MISMATCH, "a value that the target reads on the host has changed");
-    free(copy);
-    return status;
+    const bool same = memcmp(seen.storage->data, expected, (size_t)bytes.shape[0]) == 0;
+    dg_storage_release(seen.storage);
+    return same ? DG_OK
+                : DG_FAIL(error, DG_MISMATCH, "a value that the target reads on the host has changed");
 }
 
 static dg_status run_step(const dg_program *program, const dg_binding *binding, const dg_program_step *step,

@@ -12,14 +12,17 @@
 // of the same size too, where both sides say.
 template <class T> constexpr size_t known_size() {
     using Plain = std::remove_cv_t<T>;
-    return std::is_scalar_v<Plain> && !std::is_same_v<Plain, char> ? sizeof(std::conditional_t<std::is_scalar_v<T>, T, char>) : 0;
+    return std::is_scalar_v<Plain> && !std::is_same_v<Plain, char>
+               ? sizeof(std::conditional_t<std::is_scalar_v<T>, T, char>)
+               : 0;
 }
 template <class A, class B> constexpr bool alike() {
     constexpr size_t a = known_size<std::remove_pointer_t<A>>(), b = known_size<std::remove_pointer_t<B>>();
     return sizeof(A) == sizeof(B) && std::is_floating_point_v<A> == std::is_floating_point_v<B> &&
            (a == 0 || b == 0 || a == b);
 }
-template <class R, class... Ours, class S, class... Theirs> constexpr bool agree(R (*)(Ours...), S (*)(Theirs...)) {
+template <class R, class... Ours, class S, class... Theirs>
+constexpr bool agree(R (*)(Ours...), S (*)(Theirs...)) {
     if constexpr (sizeof...(Ours) == sizeof...(Theirs))
         return alike<R, S>() && (alike<Ours, Theirs>() && ...);
     return false;
@@ -44,4 +47,5 @@ DG_CUDA_CONSTANTS(CHECK_CONSTANT)
 
 static_assert(DG_MAPPED_HOST_MEMORY == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
 static_assert(sizeof(dg_lt_choice) == sizeof(cublasLtMatmulHeuristicResult_t));
-static_assert(offsetof(dg_lt_choice, workspace_bytes) == offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));
+static_assert(offsetof(dg_lt_choice, workspace_bytes) ==
+              offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));

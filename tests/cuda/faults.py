@@ -1,4 +1,4 @@
-"""A pytest plugin that breaks the product in one way for each of five tests. See test_faults_are_caught.py."""
+"""A pytest plugin, for test_faults_are_caught.py, that breaks the product in one way for each test."""
 
 import functools
 
@@ -39,8 +39,8 @@ def overrun_by_one(monkeypatch):
         yield
 
 
-# A test, its fault, and what the failure has to say. The last two change kernels, so they come with tests whose
-# kernels no earlier one has compiled.
+# A test, its fault, and what the failure has to say. The last two change kernels, so they come with tests
+# whose kernels no earlier one has compiled.
 FAULTS = {
     "test_streams_take_turns_in_one_arena": (drop_stream_waits, "== [1, 2, 3, 4, 5]"),
     "test_a_dead_graphs_stream_serves_the_next": (allocate_during_capture, "cuMemAlloc_v2"),

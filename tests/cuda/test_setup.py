@@ -60,12 +60,12 @@ def test_an_old_driver(version, cause):
 @pytest.mark.parametrize("path", ["/absent/\udcff.so", "libm.so.6"], ids=["absent", "lacks its functions"])
 @pytest.mark.parametrize(("library", "works"), [("NVRTC", []), ("cuBLASLt", [0, 2]), ("cuDNN", [0, 1])])
 def test_a_missing_library_fails_only_what_needs_it(library, works, path):
-    lines = run(
-        "attempt(ADD)\n"
-        'attempt(\'(dg.ones(1, 2, device="cuda") @ dg.ones(2, 2, device="cuda")).tolist()[0]\')\n'
-        "attempt('dg.nn.functional.conv2d(*[dg.ones(2, 2, 1, 1, device=\"cuda\")] * 2)[0].flatten().tolist()')",
-        **{f"DSGRAPH_LIB{library.upper()}": path, "PYTHONIOENCODING": "utf-8"},
-    )
+    code = """
+attempt(ADD)
+attempt("(dg.ones(2, device='cuda') @ dg.ones(2, 2, device='cuda')).tolist()")
+attempt("dg.nn.functional.conv2d(*[dg.ones(2, 2, 1, 1, device='cuda')] * 2)[0].flatten().tolist()")
+"""
+    lines = run(code, **{f"DSGRAPH_LIB{library.upper()}": path, "PYTHONIOENCODING": "utf-8"})
     assert [position for position, line in enumerate(lines) if line == "[2.0, 2.0]"] == works
     assert all(
         f"cannot use {library}" in line and "dsgraph[cuda]" in line for line in lines if line[0] != "["

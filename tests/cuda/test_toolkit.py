@@ -3,11 +3,10 @@
 import ctypes
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nvrtc
 import pytest
+import real_nvrtc
 import simulator
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from helpers import randn
@@ -16,7 +15,6 @@ from simulator.build import TOOLKIT, include_flags
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
 
 TABLE = Path(__file__).parents[2] / "csrc" / "cuda" / "api_table.h"
-KERNELS_AT_ONCE = 100
 
 
 def check_declarations(table):
@@ -59,28 +57,12 @@ def test_the_libraries_export_every_name(library):
     assert len(names) > 5 and [name for name in names if not hasattr(loaded, name)] == []
 
 
-@pytest.mark.last
-def test_nvrtc_compiles_every_kernel_that_the_tests_have_generated():
-    randn(4, 4).softmax(0)  # something to compile, should this run alone
-    programs = [program for program in simulator.programs() if "cuda/kernels/operand.cuh" in program[1]]
-    _, headers, options = programs[0]
-    kernels = sorted(
-        {text for source, _, _ in programs for text in re.split(r"\n(?=#include)", source) if text}
-    )
-    assert options[0] == "--gpu-architecture=sm_90"
-
-    def problems(job):
-        architecture, start = job
-        source = "\n".join(kernels[start : start + KERNELS_AT_ONCE])
-        cubin, log = nvrtc.compile_program(
-            source, headers, [architecture, *options[1:], "--ptxas-options=-warn-spills"]
-        )
-        return log if cubin else log or "no cubin"
-
-    jobs = [
-        (f"--gpu-architecture=sm_{number}", start)
-        for number in (80, 90)
-        for start in range(0, len(kernels), KERNELS_AT_ONCE)
-    ]
-    with ThreadPoolExecutor(2) as pool:
-        assert "".join(pool.map(problems, jobs)) == ""
+def test_the_real_compiler_sees_what_the_simulator_lets_through():
+    """Every generated kernel goes through it at the end of the run: see conftest.py."""
+    randn(4, 4).softmax(0)
+    source, headers, options = next(p for p in simulator.programs() if "rescale<Softmax" in p[0])
+    too_much_shared_memory = {
+        name: text.replace("values[BLOCK]", "values[BLOCK * 99]") for name, text in headers.items()
+    }
+    assert real_nvrtc.problems([(source, headers, options)]) == ""
+    assert "too much shared data" in real_nvrtc.problems([(source, too_much_shared_memory, options)])

@@ -20,6 +20,7 @@ GUARD_BYTES = 256
 CPU_TARGETS = [pytest.param(("cpu", name), id=f"cpu-{name}") for name in _C.instruction_sets()]
 TARGETS = [*CPU_TARGETS, pytest.param(("cuda", _C.instruction_sets()[-1]), id="cuda", marks=pytest.mark.cuda)]
 LAYOUTS = ("row_major", "channels_last", "misaligned", "reversed", "gaps")
+TURNS = (("channels_last", True), ("misaligned", False), ("channels_last", False))
 ELEMENTWISE = {name for name, elementwise in _C.op_names().items() if elementwise}
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder")
 
@@ -157,14 +158,33 @@ def run_case(op, case, dtype, layout, special, device):
     return bool(re.search(rf"\b{op}\(", str(only_program(graphed))))
 
 
+def runs_of(case):
+    for name in case.dtypes:
+        layouts = LAYOUTS if name == "float32" else LAYOUTS[1:3]
+        yield from ((name, layout, False) for layout in layouts)
+        yield name, layouts[0], True
+
+
+def runs_on_the_simulator(case, position):
+    """It is slow, so beyond float32 the cases take the layouts in turn, and large ones take two dtypes."""
+    is_large = any(not callable(shape) and math.prod(shape) > 20_000 for shape in case.operands)
+    for name, layout, special in runs_of(case):
+        if is_large:
+            wanted = name in ("float32", "float16", case.dtypes[0]) and layout in LAYOUTS[:2]
+            wanted &= name == "float32" or not special
+        else:
+            wanted = name == "float32" or (layout, special) == TURNS[position % len(TURNS)]
+        if wanted:
+            yield name, layout, special
+
+
 @pytest.mark.parametrize("op", sorted(CASES))
-def test_op(op, device):
+def test_op(op, device, request):
+    thinned = device == "cuda" and request.getfixturevalue("simulated")
     reached = False
-    for case in CASES[op]:
-        for name in case.dtypes:
-            layouts = LAYOUTS if name == "float32" else LAYOUTS[1:3]
-            for layout, special in [*((layout, False) for layout in layouts), (layouts[0], True)]:
-                reached |= run_case(op, case, getattr(torch, name), layout, special, device)
+    for position, case in enumerate(CASES[op]):
+        for name, layout, special in runs_on_the_simulator(case, position) if thinned else runs_of(case):
+            reached |= run_case(op, case, getattr(torch, name), layout, special, device)
     assert reached, "no case's program holds the op"
 
 

@@ -2,8 +2,13 @@
 
 import ctypes
 import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
+
+ARCHITECTURES = (80, 90)
+KERNELS_AT_ONCE = 50
 
 
 @functools.cache
@@ -15,7 +20,7 @@ def _strings(texts):
     return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
 
 
-def compile_program(source, headers, options):
+def _compile(source, headers, options):
     """The cubin, which is empty if the program does not compile, and the log."""
     library, program = _library(), ctypes.c_void_p()
     names, texts = _strings(headers), _strings(headers.values())
@@ -37,3 +42,23 @@ def compile_program(source, headers, options):
     result = b"" if failed else fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0").decode()
     library.nvrtcDestroyProgram(ctypes.byref(program))
     return result
+
+
+def problems(programs):
+    """Its errors and warnings, spills included, for dsgraph's kernels among `simulator.programs()`."""
+    programs = [program for program in programs if "cuda/kernels/operand.cuh" in program[1]]
+    kernels = sorted(
+        {text for source, _, _ in programs for text in re.split(r"\n(?=#include)", source) if text}
+    )
+
+    def compile_batch(architecture, start):
+        _, headers, options = programs[0]
+        options = [re.sub(r"sm_\d+", f"sm_{architecture}", option) for option in options]
+        source = "\n".join(kernels[start : start + KERNELS_AT_ONCE])
+        cubin, log = _compile(source, headers, [*options, "--ptxas-options=-warn-spills"])
+        return log if cubin else log or "no cubin"
+
+    starts = range(0, len(kernels), KERNELS_AT_ONCE)
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(compile_batch, number, start) for number in ARCHITECTURES for start in starts]
+    return "".join(job.result() for job in jobs)
