@@ -8,6 +8,7 @@ import torch
 
 
 def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="give the seeded tests many more cases")
     parser.addoption("--simulator", action="store_true", help="use the CUDA simulator even if there is a GPU")
 
 

@@ -6,9 +6,17 @@
 
 /* ---- Steps ---- */
 
-static PyObject *operands_of(dg_run *r, const dg_graph *graph, const dg_program_step *step,
+static PyObject *operands_of(dg_run *r, PyObject *entry, const dg_graph *graph, const dg_program_step *step,
                              char *const *addresses) {
-    PyObject *operands = PyTuple_New(step->num_operands);
+    const Py_ssize_t extras = PyTuple_GET_SIZE(entry) - 2;
+    PyObject *operands = PyTuple_New(step->num_operands + extras);
+    for (Py_ssize_t i = 0; operands && i < extras; i++) {
+        PyObject *object = dg_dereference(r, PyTuple_GET_ITEM(entry, 2 + i));
+        if (object)
+            PyTuple_SET_ITEM(operands, step->num_operands + i, Py_NewRef(object));
+        else
+            Py_CLEAR(operands);
+    }
     for (int i = 0; operands && i < step->num_operands; i++) {
         const dg_value value = i < step->num_inputs ? dg_node_at(graph, step->node)->inputs[i]
                                                     : step->node + 1 + i - step->num_inputs;
@@ -23,13 +31,14 @@ static PyObject *operands_of(dg_run *r, const dg_graph *graph, const dg_program_
     return operands;
 }
 
-/* The function gets the step's inputs and results as tensors, and returns whether all was as recorded. */
+/* The function gets the step's inputs and results as tensors, and then the objects that its entry refers to.
+ * It returns whether all was as recorded. */
 static dg_status run_step(void *context, const dg_graph *graph, const dg_program_step *step,
                           char *const *addresses) {
     dg_run *r = context;
     PyEval_RestoreThread(r->thread);
     PyObject *entry = PyTuple_GetItem(r->replay->foreign, dg_node_at(graph, step->node)->attrs.index);
-    PyObject *result = entry ? operands_of(r, graph, step, addresses) : NULL;
+    PyObject *result = entry ? operands_of(r, entry, graph, step, addresses) : NULL;
     if (result) {
         r->had_effects |= PyTuple_GET_ITEM(entry, 1) == Py_True;
         Py_SETREF(result, PyObject_Call(PyTuple_GET_ITEM(entry, 0), result, NULL));

@@ -8,8 +8,7 @@
 
 /* ---- Rebuilding the result ---- */
 
-/* Borrowed. */
-static PyObject *dereference(const dg_run *r, PyObject *reference) {
+PyObject *dg_dereference(const dg_run *r, PyObject *reference) {
     const Py_ssize_t code = PyLong_AsSsize_t(reference);
     const Py_ssize_t index = code >> 2;
     if (code < 0 || (code & 3) == DG_REF_CONSTANT)
@@ -27,7 +26,7 @@ static bool make_calls(dg_run *r, Py_ssize_t count) {
         PyObject *call = PyTuple_GET_ITEM(r->replay->calls, i);
         PyObject *value = PyTuple_New(PyTuple_GET_SIZE(call) - 1);
         for (Py_ssize_t j = 0; value && j < PyTuple_GET_SIZE(value); j++) {
-            PyObject *argument = dereference(r, PyTuple_GET_ITEM(call, j + 1));
+            PyObject *argument = dg_dereference(r, PyTuple_GET_ITEM(call, j + 1));
             if (argument)
                 PyTuple_SET_ITEM(value, j, Py_NewRef(argument));
             else

@@ -34,7 +34,7 @@ typedef struct {
     /* A tuple of (function, *references); None as the function makes a tuple. The first calls allocate the
      * program's outputs, and run before it. The last makes a tuple of the result alone. */
     PyObject *calls;
-    PyObject *foreign; /* a tuple of (function, has_effects), by index */
+    PyObject *foreign; /* a tuple of (function, has_effects, *references), by index */
     char flat;         /* the result is just the outputs: 1 for a single one, 2 for a tuple or list of them */
     unsigned long long last_used;
     /* For a device's program. */

@@ -18,6 +18,9 @@ typedef struct {
     bool had_effects;
 } dg_run;
 
+/* Borrowed. */
+PyObject *dg_dereference(const dg_run *r, PyObject *reference);
+
 /* Its context is a dg_run whose `thread` has released the GIL. */
 extern const dg_foreign_runner dg_python_foreign;
 

@@ -118,8 +118,8 @@ static int add_keywords(dg_walk *walk, PyObject *const *values, PyObject *keywor
     return 0;
 }
 
-int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject *const *args,
-                 Py_ssize_t count, PyObject *keywords) {
+static int walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject *const *args,
+                     Py_ssize_t count, PyObject *keywords) {
     enum { USUAL_TOKENS = 64 };
     if (!DG_RESERVE(walk->key, USUAL_TOKENS)) {
         PyErr_NoMemory();
@@ -133,6 +133,14 @@ int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject
     if (keywords && add_keywords(walk, args + count, keywords) < 0)
         return -1;
     return sort_extents(walk) < 0 ? -1 : add_overlaps(walk, state);
+}
+
+int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject *const *args,
+                 Py_ssize_t count, PyObject *keywords) {
+    walk->state = state;
+    const int status = walk_call(walk, state, method, args, count, keywords);
+    walk->state = NULL;
+    return status;
 }
 
 int dg_walk_state(dg_walk *walk, PyObject *roots) {

@@ -24,7 +24,8 @@ typedef struct {
 } dg_extent;
 
 /* Start from a zeroed one, with `guarded` set if wanted. */
-typedef struct {
+typedef struct dg_walk {
+    const struct dg_walk *state; /* only while a call is walked */
     bool guarded;
     bool is_state;
     bool training;       /* some module is in training mode */

@@ -300,6 +300,13 @@ static int visit_with_walk(PyObject *object, void *walk) {
     return dg_walk_object(walk, object);
 }
 
+/* Each replay draws from the one that it is given. If the target holds it too, a recording cannot tell by
+ * which way an op got it. */
+static bool is_callers_generator(const dg_walk *walk, PyObject *object) {
+    return walk->state && strcmp(Py_TYPE(object)->tp_name, "torch._C.Generator") == 0 &&
+           !(walk->state->seen.size && *slot_for(walk->state, object));
+}
+
 /* The part of an object that a class written in C holds. */
 static int walk_native_part(dg_walk *walk, PyObject *object, int64_t position) {
     if (PyDict_Check(object))
@@ -321,7 +328,11 @@ static int walk_native_part(dg_walk *walk, PyObject *object, int64_t position) {
         base = base->tp_base;
     if (base == known.namespace || (base == &PyBaseObject_Type && base != Py_TYPE(object)))
         return 0;
-    return DG_APPEND(walk->opaque, position) ? add_identity(walk, object) : no_memory();
+    if (!DG_APPEND(walk->opaque, position))
+        return no_memory();
+    if (is_callers_generator(walk, object))
+        return walk_attributes(walk, object, (const char *[]){"device", NULL});
+    return add_identity(walk, object);
 }
 
 static int walk_instance(dg_walk *walk, PyObject *object) {

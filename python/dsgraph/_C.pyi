@@ -432,7 +432,7 @@ class Replay:
         sources: tuple[tuple[_Bool, int], ...],
         constants: tuple[object, ...],
         calls: tuple[tuple[Any, ...], ...],
-        foreign: tuple[tuple[Callable[..., _Bool], _Bool], ...],
+        foreign: tuple[tuple[Any, ...], ...],
         flat: int,
         *,
         on_torchs_stream: _Bool = False,

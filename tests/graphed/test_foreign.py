@@ -101,3 +101,24 @@ def test_a_foreign_result_of_another_shape_is_an_error_and_not_a_wrong_value():
     assert [graphed(torch.tensor([1.0, value])).item() for value in (2.0, 3.0)] == [3, 4]
     with pytest.raises(RuntimeError, match="another shape"):
         graphed(torch.tensor([1.0, -1.0]))
+
+
+def test_a_generator_argument_is_bound_on_each_call():
+    held = torch.Generator()
+
+    def function(x, generators):
+        first, second = (torch.randn(3, generator=generator) for generator in generators)
+        return x + first - 2 * second + torch.rand(3, generator=held)
+
+    def run(target):
+        held.manual_seed(9)
+        results = []
+        for seed in range(4):
+            new = [torch.Generator().manual_seed(2 * seed + step) for step in range(2)]
+            for generators in (new, new[:1] * 2, [held, new[1]]):
+                results += [target(torch.ones(3), generators), *(g.get_state() for g in generators)]
+        return results
+
+    graphed = dg.Graphed(function, strict=True)
+    assert_close(run(graphed), run(function))
+    assert counts(graphed) == (3, 9, 0)

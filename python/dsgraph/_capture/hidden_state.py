@@ -21,7 +21,19 @@ _DELEGATES = ("escape", "it hands work to another thread, which is not recorded"
 _READS_ARRAY = ("escape", "it calls NumPy, and has NumPy arrays among its arguments")
 
 _WATCHED = {
-    **dict.fromkeys(["seed", "manual_seed", "set_state", "get_state", "setstate"], _RESEEDS),
+    **dict.fromkeys(
+        [
+            "seed",
+            "manual_seed",
+            "initial_seed",
+            "get_offset",
+            "set_offset",
+            "set_state",
+            "get_state",
+            "setstate",
+        ],
+        _RESEEDS,
+    ),
     **dict.fromkeys(["random", "getrandbits", "urandom"], _DRAWS),
     **dict.fromkeys(["_to_dlpack", "_to_dlpack_versioned"], _ESCAPES),
     **dict.fromkeys(["start_new_thread", "start_joinable_thread", "put"], _DELEGATES),

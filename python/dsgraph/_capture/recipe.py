@@ -108,6 +108,10 @@ class Recipe:
         calls = [(function, *(encode(*reference) for reference in args)) for function, args in self._calls]
         return tuple(self._constants), (*allocations, *calls)
 
+    @staticmethod
+    def encoded_argument(position: int) -> int:
+        return 4 * position + _Space.ARGUMENT
+
     def _call(self, function: Callable[..., Any] | None, *args: _Reference) -> _Reference:
         self._calls.append((function, args))
         return _Reference(_Space.CALL, len(self._calls) - 1)

@@ -108,7 +108,11 @@ class Session:
         self._check_devices(program, recipe)
         if (needed := program.arena_bytes + program.constant_bytes) > max_bytes:
             raise Decline("limit", f"its program needs {needed} bytes, and max_bytes is {max_bytes}")
-        foreign = tuple((step, step.has_effects) for step in self._torch.foreign_steps) if self._torch else ()
+        steps, objects = self._torch.foreign_steps if self._torch else [], self._call.objects()
+        foreign = tuple(
+            (step, step.has_effects, *map(recipe.encoded_argument, step.bind_generators(objects)))
+            for step in steps
+        )
         replay = _C.Replay(
             program,
             self._regions.sources(),
@@ -119,6 +123,6 @@ class Session:
             capturer=self._torch.capturer(self._recording.device()) if self._torch else None,
             on_failed_capture=on_failed_capture,
         )
-        if not any(self._recording.written()) and not any(has_effects for _, has_effects in foreign):
+        if not any(self._recording.written()) and not any(step.has_effects for step in steps):
             check_outputs(replay, self._state, self._call, arenas, recipe.outputs, self._recording)
         return replay

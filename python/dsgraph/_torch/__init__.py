@@ -49,7 +49,7 @@ class TorchSupport:
 
     immutable_types: tuple[type, ...] = (torch.dtype, torch.device, torch.layout, torch.memory_format)
     argument_types: tuple[type, ...] = (*immutable_types, torch.Generator)
-    """Native objects that may be arguments, and count by identity."""
+    """Native objects that may be arguments, since their changes are followed or make no difference."""
 
     shared = staticmethod(shadows.shared)
     mark_written = staticmethod(shadows.mark_written)
@@ -76,7 +76,11 @@ class TorchSupport:
     @staticmethod
     def global_state() -> tuple[Any, ...]:
         """Guarded along with every target."""
-        return torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
+        return (
+            torch_module._global_forward_hooks,
+            torch_module._global_forward_pre_hooks,
+            torch.default_generator,
+        )
 
     def check_recordable(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         modules = shadows.modules_in(state, call)
@@ -92,7 +96,7 @@ class TorchSupport:
             )
         if gpu.is_capturing():
             raise Decline("mode", "it is called inside the capture of another CUDA graph")
-        if modules and any(self.global_state()):
+        if modules and (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks):
             raise Decline("hooks", "global forward hooks have to fire on every call")
         for module in modules:
             if module._forward_hooks or module._forward_pre_hooks:

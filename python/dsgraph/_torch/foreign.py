@@ -14,6 +14,10 @@ class _Input:
     """Stands for a tensor among the recorded arguments."""
 
 
+class _GivenGenerator:
+    """Stands for a generator among the call's arguments."""
+
+
 class _Expected(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
@@ -45,7 +49,8 @@ def _store(place: _C.Tensor, value: torch.Tensor) -> None:
 
 
 class ForeignStep:
-    """Called with the step's inputs, then the new values of those that it writes, then its other results.
+    """Called with the step's inputs, then the new values of those that it writes, then its other results, then the
+    caller's generators.
 
     To the graph it is pure: an op that writes in place is given a copy, which becomes a result.
     """
@@ -67,6 +72,21 @@ class ForeignStep:
         ]
         self._num_leaves = len(list(leaves(result)))
 
+    def bind_generators(self, objects: list[Any]) -> list[int]:
+        """Leaves out the generators that are among the call's `objects`, and gives their positions there."""
+        # The dispatcher hands over a new Python object for the same generator.
+        given = {x._cdata: position for position, x in enumerate(objects) if type(x) is torch.Generator}
+        positions = []
+
+        def leave_out(generator: Any) -> Any:
+            if generator._cdata not in given:
+                return generator
+            positions.append(given[generator._cdata])
+            return _GivenGenerator()
+
+        self._arguments = mapped(self._arguments, torch.Generator, leave_out)
+        return positions
+
     def new_tensors(self, result: Any) -> list[torch.Tensor]:
         found = list(leaves(result))
         return [found[position] for position, expected in self._expected if isinstance(expected, _Expected)]
@@ -77,15 +97,20 @@ class ForeignStep:
             found[position] == expected for position, expected in self._expected
         )
 
-    def __call__(self, *operands: _C.Tensor) -> bool:
+    def __call__(self, *operands: Any) -> bool:
         inputs = [_as_recorded(operand, *form) for operand, form in zip(operands, self._forms, strict=False)]
-        places = operands[len(inputs) :]
+        places = [x for x in operands[len(inputs) :] if isinstance(x, _C.Tensor)]
+        generators = iter(operands[len(inputs) + len(places) :])
         if not self.op.is_aten:  # it may keep them, and the arena will be overwritten
             inputs = [tensor.clone() for tensor in inputs]
         for position, place in zip(self.written_positions, places, strict=False):
             inputs[position] = self._room_for(position, inputs[position], place).copy_(inputs[position])
         supply = iter(inputs)
-        args, kwargs = mapped(self._arguments, _Input, lambda _: next(supply))
+        args, kwargs = mapped(
+            self._arguments,
+            (_Input, _GivenGenerator),
+            lambda x: next(supply if type(x) is _Input else generators),
+        )
         with torch._C._DisableAutocast():  # the recording already holds its casts
             result = self.op.overload(*args, **kwargs)
         result = result[0] if self.op.is_gpu_attention else result

@@ -59,7 +59,7 @@ class ForeignChecks:
     """Whether torch would do the same with an op if it were given it again, during a replay."""
 
     def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
-        reachable = [torch.default_generator, *state.opaque(), *call.opaque()]
+        reachable = [*state.opaque(), *call.opaque()]
         self._generators = {_identity(value) for value in reachable if isinstance(value, torch.Generator)}
         self._default_dtype = torch.get_default_dtype()
 

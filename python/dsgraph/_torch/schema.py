@@ -99,7 +99,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """An op's arguments with `function` applied to each of the given kind, in the order of `leaves`."""
     if isinstance(value, kind):
         return function(value)
