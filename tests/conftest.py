@@ -29,13 +29,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def simulated(request, tmp_path_factory):
-    """Points dsgraph, here and in subprocesses, at an empty kernel cache and perhaps the simulator.
+    """Points dsgraph, here and in subprocesses, at the simulator and an empty kernel cache, if need be.
 
     At the end, NVIDIA's real compiler gets every kernel that this process has given to the simulated one.
     """
-    os.environ["DSGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
     if simulates(request.config):
-        os.environ.update(simulator.environment())
+        os.environ.update(simulator.environment(), DSGRAPH_CACHE_DIR=str(tmp_path_factory.mktemp("kernels")))
     yield simulates(request.config)
     if simulates(request.config):
         assert real_nvrtc.problems(simulator.programs()) == ""

@@ -5,8 +5,8 @@
 #define FORMULA(id, name, arity, kinds, flags, formula) #formula,
 static const char *const formulas[] = {DG_ELEMENTWISE_OPS(FORMULA)};
 
-static bool divides(const dg_link *link) {
-    return dg_may_fail(link->op, &(dg_attrs){.dtype = link->dtype});
+static bool reports_zero(const dg_source *s, const dg_link *link) {
+    return !s->planner->step->attrs.asserts && dg_may_fail(link->op, &(dg_attrs){.dtype = link->dtype});
 }
 
 static void add_link(dg_source *s, const dg_link *link, int value, const dg_dtype *dtypes) {
@@ -23,7 +23,7 @@ static void add_link(dg_source *s, const dg_link *link, int value, const dg_dtyp
         dg_add_text(s, "                const T %c = wide(to<%s>(v%d));\n", 'a' + i,
                     dg_type_text(stays_wide ? DG_FLOAT32 : link->dtype), link->args[i]);
     }
-    if (divides(link))
+    if (reports_zero(s, link))
         dg_add_text(s, "                if (b == 0)\n                    faults->zero_divisor = 1;\n");
     dg_add_text(s, "                v%d = to<%s>((T)(%s));\n            }\n", value, result,
                 formulas[link->op]);
@@ -43,7 +43,7 @@ void dg_add_ending(dg_source *s, int lanes, const dg_ending *ending, const dg_or
     bool reports = false;
     for (int i = 0; i < chain->num_links; i++) {
         dtypes[chain->num_inputs + i] = dg_link_result(&chain->links[i]);
-        reports |= divides(&chain->links[i]);
+        reports |= reports_zero(s, &chain->links[i]);
     }
     if (reports)
         dg_add_pointer(s, "dg_faults", "faults", (dg_place){DG_FAULTS_BUFFER, 0});

@@ -1,7 +1,8 @@
 /* Ops, their attributes and their shape rules. Operands and attributes by family:
  *
  *   ELEMENTWISE  Operands broadcast and are converted to `dtype`, which is also the result's unless the op
- *                compares. Half types compute in float32 and round the result.
+ *                compares. Half types compute in float32 and round the result. With `asserts`, a GPU
+ *                does not report an integer divisor of zero, as torch does not.
  *   FUSED        A chain of elementwise ops (ops/step.h).
  *   REDUCE       Over the bit set `axes`, which stay in the result with size 1. Argmax counts row-major.
  *   SCAN, SOFTMAX  Along `axis`.

@@ -50,6 +50,8 @@ static PyObject *try_variants(invocation *in, PyObject *variants, dg_replay_call
         if (outcome == DG_REPLAYED || outcome == DG_RAISED) {
             replay->last_used = in->self->cache->clock;
             in->self->cache->replays++;
+            in->self->cache->reused += !replay->reused;
+            replay->reused = true;
             in->delivered = call->out != NULL;
         }
         if (outcome != DG_MISMATCHED)
@@ -286,6 +288,7 @@ static PyMemberDef cache_members[] = {
     {"generation", T_OBJECT, offsetof(CacheObject, generation), 0, NULL},
     {"arenas", T_OBJECT_EX, offsetof(CacheObject, arenas), READONLY, NULL},
     {"replays", T_ULONGLONG, offsetof(CacheObject, replays), 0, NULL},
+    {"reused", T_ULONGLONG, offsetof(CacheObject, reused), 0, NULL},
     {"clock", T_ULONGLONG, offsetof(CacheObject, clock), READONLY, NULL},
     {0},
 };

@@ -14,7 +14,8 @@ typedef struct {
     PyObject *generation;
     PyObject *arenas; /* a list of idle ones */
     unsigned long long replays;
-    unsigned long long clock; /* counts calls */
+    unsigned long long reused; /* programs that have been replayed at all */
+    unsigned long long clock;  /* counts calls */
 } CacheObject;
 
 typedef struct {

@@ -17,39 +17,52 @@ bool dg_has_instance_dict(PyObject *object) {
     return Py_TYPE(object)->tp_dictoffset != 0 || PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_MANAGED_DICT);
 }
 
-/* Python 3.11 counts a dict's changes for us. Later versions do not, so there the entries are compared. */
-#if PY_VERSION_HEX < 0x030C0000
-static int arm_dict(dg_guard *guard) {
-    guard->version = ((PyDictObject *)guard->object)->ma_version_tag;
-    return 0;
+bool dg_is_slot(PyObject *slots, PyObject *key) {
+    return slots && PyUnicode_CheckExact(key) && PySet_Contains(slots, key) == 1;
 }
 
-static bool dict_holds(const dg_guard *guard) {
-    return guard->version == ((PyDictObject *)guard->object)->ma_version_tag;
-}
-#else
-static int arm_dict(dg_guard *guard) {
-    guard->expected = PyTuple_New(2 * PyDict_GET_SIZE(guard->object));
-    PyObject *key = NULL, *value = NULL;
-    for (Py_ssize_t position = 0, i = 0;
-         guard->expected && PyDict_Next(guard->object, &position, &key, &value);) {
-        PyTuple_SET_ITEM(guard->expected, i++, Py_NewRef(key));
-        PyTuple_SET_ITEM(guard->expected, i++, Py_NewRef(value));
+/* Keys and values in turn. `slots`, which may be NULL, stands in for the values that are free to change. */
+static int arm_entries(dg_guard *guard, PyObject *slots) {
+    PyObject *entries = PyDict_Items(guard->object);
+    guard->expected = entries ? PyTuple_New(2 * PyList_GET_SIZE(entries)) : NULL;
+    for (Py_ssize_t i = 0; guard->expected && i < PyList_GET_SIZE(entries); i++) {
+        PyObject **entry = PySequence_Fast_ITEMS(PyList_GET_ITEM(entries, i));
+        PyTuple_SET_ITEM(guard->expected, 2 * i, Py_NewRef(entry[0]));
+        PyTuple_SET_ITEM(guard->expected, 2 * i + 1,
+                         Py_NewRef(dg_is_slot(slots, entry[0]) ? slots : entry[1]));
     }
+    Py_XDECREF(entries);
     return guard->expected ? 0 : -1;
 }
 
-static bool dict_holds(const dg_guard *guard) {
+static bool entries_hold(const dg_guard *guard, const PyObject *slots) {
     if (2 * PyDict_GET_SIZE(guard->object) != PyTuple_GET_SIZE(guard->expected))
         return false;
     PyObject **expected = PySequence_Fast_ITEMS(guard->expected);
     PyObject *key = NULL, *value = NULL;
     for (Py_ssize_t position = 0; PyDict_Next(guard->object, &position, &key, &value); expected += 2)
-        if (key != expected[0] || value != expected[1])
+        if (key != expected[0] || (value != expected[1] && expected[1] != slots))
             return false;
     return true;
 }
+
+/* Python 3.11 counts a dict's changes for us. Later versions do not, so there the entries are compared. */
+static int arm_dict(dg_guard *guard) {
+#if PY_VERSION_HEX < 0x030C0000
+    guard->version = ((PyDictObject *)guard->object)->ma_version_tag;
+    return 0;
+#else
+    return arm_entries(guard, NULL);
 #endif
+}
+
+static bool dict_holds(const dg_guard *guard) {
+#if PY_VERSION_HEX < 0x030C0000
+    return guard->version == ((PyDictObject *)guard->object)->ma_version_tag;
+#else
+    return entries_hold(guard, NULL);
+#endif
+}
 
 /* An OrderedDict's keys come from its own iterator, whatever a subclass does. */
 static PyObject *iterated(PyObject *object) {
@@ -68,6 +81,8 @@ int dg_guard_arm(dg_guard *guard) {
         return 0;
     case DG_GUARD_DICT:
         return arm_dict(guard);
+    case DG_GUARD_SLOTTED_DICT:
+        return arm_entries(guard, guard->slots);
     case DG_GUARD_CLASS:
         guard->version = dg_class_version((PyTypeObject *)guard->object);
         return 0;
@@ -122,6 +137,8 @@ static bool holds(const dg_guard *guard) {
         return PyDict_GET_SIZE(guard->object) == 0;
     case DG_GUARD_DICT:
         return dict_holds(guard);
+    case DG_GUARD_SLOTTED_DICT:
+        return entries_hold(guard, guard->slots);
     case DG_GUARD_LIST:
         return same_items(guard->object, guard->expected);
     case DG_GUARD_CLASS:

@@ -7,6 +7,7 @@
 typedef enum {
     DG_GUARD_EMPTY_DICT, /* most of a torch module's dicts are empty hook tables */
     DG_GUARD_DICT,
+    DG_GUARD_SLOTTED_DICT, /* but for the values under the keys in the set `slots` */
     DG_GUARD_LIST,
     DG_GUARD_ITERATION, /* a set, a deque, or an OrderedDict's order */
     DG_GUARD_INSTANCE,  /* its class and its __dict__ are the same objects */
@@ -25,6 +26,7 @@ typedef struct {
         PyObject **field;
         PyObject *name; /* borrowed from a code object that the walk holds */
         PyTypeObject *type;
+        PyObject *slots; /* borrowed from the walk */
     };
 } dg_guard;
 
@@ -36,6 +38,8 @@ int64_t dg_first_broken_guard(const dg_guard *guards, int64_t count);
 
 /* Changes whenever the class or a base is modified. 0 if Python has run out of versions for it. */
 uint64_t dg_class_version(PyTypeObject *type);
+/* `slots` is a set of strings, or NULL. */
+bool dg_is_slot(PyObject *slots, PyObject *key);
 bool dg_has_instance_dict(PyObject *object);
 
 #endif

@@ -91,10 +91,30 @@ static int as_bool(PyObject *self) {
     return result;
 }
 
+static PyObject *reduce_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return dg_call_python("dsgraph._pickling", "reduce_tensor", "(O)", self);
+}
+
 const dg_method dg_host_methods[] = {
+    DG_METHOD("__reduce__", reduce_method, METH_NOARGS, "/", ""),
     DG_METHOD("item", item_method, METH_NOARGS, "/", "The only element, as a Python number."),
     DG_METHOD("tolist", tolist_method, METH_NOARGS, "/", "The elements, as nested lists."),
     {{0}, NULL},
+};
+
+static PyObject *storage_bytes_function(PyObject *module, PyObject *tensor) {
+    (void)module;
+    if (!dg_is_tensor(tensor))
+        return PyErr_Format(PyExc_TypeError, "storage_bytes: expected a tensor");
+    const dg_layout bytes = dg_flat(DG_UINT8, dg_tensor_of(tensor)->storage->bytes);
+    return dg_let_escape(tensor, "a tensor is pickled") ? dg_view(tensor, &bytes) : NULL;
+}
+
+PyMethodDef dg_host_functions[] = {
+    {"storage_bytes", storage_bytes_function, METH_O,
+     "storage_bytes($module, tensor, /)\n--\n\nAll of its storage, as uint8."},
+    {0},
 };
 
 const PyType_Slot dg_host_slots[] = {

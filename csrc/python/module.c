@@ -60,8 +60,8 @@ static int execute(PyObject *module) {
     static int (*const parts[])(PyObject *) = {dg_init_numpy,  dg_init_dtypes,   dg_init_tensor,
                                                dg_init_walk,   dg_init_snapshot, dg_init_recording,
                                                dg_init_replay, dg_init_graphed};
-    static PyMethodDef *const tables[] = {dg_creation_functions, dg_device_functions, dg_dlpack_functions,
-                                          dg_primitive_functions, dg_torch_functions};
+    static PyMethodDef *const tables[] = {dg_creation_functions, dg_device_functions,    dg_host_functions,
+                                          dg_dlpack_functions,   dg_primitive_functions, dg_torch_functions};
     if (dg_py.graphed_type) {
         PyErr_SetString(PyExc_ImportError, "dsgraph cannot be loaded more than once per process");
         return -1;

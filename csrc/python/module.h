@@ -28,7 +28,7 @@ int dg_init_snapshot(PyObject *module);
 int dg_init_recording(PyObject *module);
 int dg_init_replay(PyObject *module);
 int dg_init_graphed(PyObject *module);
-extern PyMethodDef dg_creation_functions[], dg_device_functions[], dg_dlpack_functions[],
+extern PyMethodDef dg_creation_functions[], dg_device_functions[], dg_host_functions[], dg_dlpack_functions[],
     dg_primitive_functions[], dg_torch_functions[];
 
 /* For method tables, whose one function type stands for several. */

@@ -4,7 +4,6 @@
 
 #include "cuda/cuda.h"
 #include "ops/transfer.h"
-#include "python/torch.h"
 
 /* ---- Rebuilding the result ---- */
 

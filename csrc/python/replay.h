@@ -37,6 +37,7 @@ typedef struct {
     PyObject *foreign; /* a tuple of (function, has_effects, *references), by index */
     char flat;         /* the result is just the outputs: 1 for a single one, 2 for a tuple or list of them */
     unsigned long long last_used;
+    bool reused;
     /* For a device's program. */
     bool on_torchs_stream;
     /* Given a function that queues steps on a stream, captures them, and returns one that replays them. */

@@ -1,8 +1,6 @@
 /* Snapshot: a guarded walk, for the Python code that records calls. */
 #include "python/walk.h"
 
-#include "python/torch.h"
-
 static PyObject *new_snapshot(void) {
     PyObject *self = dg_notice_torch() < 0 ? NULL : PyType_GenericAlloc(dg_py.snapshot_type, 0);
     if (self)
@@ -10,10 +8,13 @@ static PyObject *new_snapshot(void) {
     return self;
 }
 
-static PyObject *snapshot_state(PyObject *module, PyObject *roots) {
+static PyObject *snapshot_state(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *self = new_snapshot();
-    if (self && dg_walk_state(dg_walk_of(self), roots) < 0)
+    PyObject *roots = NULL, *slot_keys = NULL;
+    PyObject *self = PyArg_ParseTuple(args, "OO!:snapshot_state", &roots, &PyDict_Type, &slot_keys)
+                         ? new_snapshot()
+                         : NULL;
+    if (self && dg_walk_state(dg_walk_of(self), roots, slot_keys) < 0)
         Py_CLEAR(self);
     return self;
 }
@@ -70,6 +71,7 @@ static PyObject *list_of(PyObject *self, int64_t count, PyObject *(*item_at)(con
 DEFINE_LIST(objects, Py_NewRef(walk->objects.items[i]))
 DEFINE_LIST(pinned, Py_NewRef(walk->pinned.items[i]))
 DEFINE_LIST(opaque, Py_NewRef(walk->objects.items[walk->opaque.items[i]]))
+DEFINE_LIST(slots, PyTuple_Pack(2, walk->slots.items[i].dict, walk->slots.items[i].key))
 DEFINE_LIST(tensors, Py_BuildValue("(OKLs)", walk->objects.items[walk->tensors.items[i].object],
                                    (unsigned long long)(uintptr_t)walk->tensors.items[i].memory.address,
                                    (long long)dg_bytes(&walk->tensors.items[i].memory.layout),
@@ -114,6 +116,7 @@ static PyMethodDef methods[] = {
      "opaque($self, /)\n--\n\nThe objects that the walk could not see into."},
     {"tensors", tensors_method, METH_NOARGS,
      "tensors($self, /)\n--\n\nEach readable tensor, its address, its bytes and its device."},
+    {"slots", slots_method, METH_NOARGS, "slots($self, /)\n--\n\nThe dict and the key of each."},
     {"changed", changed_method, METH_NOARGS,
      "changed($self, /)\n--\n\nThe objects that are no longer as they were."},
     {"holds", holds_method, METH_NOARGS, "holds($self, /)\n--\n\nWhether nothing has changed."},
@@ -123,6 +126,8 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"problem", T_STRING, offsetof(SnapshotObject, walk.problem), READONLY,
      "Why no recording can use it, or None."},
+    {"training", T_BOOL, offsetof(SnapshotObject, walk.training), READONLY,
+     "Whether some module is in training mode."},
     {0},
 };
 
@@ -137,7 +142,8 @@ static PyType_Slot slots[] = {
 
 int dg_init_snapshot(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"snapshot_state", snapshot_state, METH_O, "snapshot_state($module, roots, /)\n--\n\n"},
+        {"snapshot_state", snapshot_state, METH_VARARGS,
+         "snapshot_state($module, roots, slot_keys, /)\n--\n\n"},
         {"snapshot_call", DG_CFUNCTION(snapshot_call), METH_FASTCALL | METH_KEYWORDS,
          "snapshot_call($module, state, method, /, *args, **kwargs)\n--\n\n"},
         {0},

@@ -7,6 +7,7 @@
 static struct {
     PyTypeObject *tensor_type, *parameter_type, *device_type;
     const dl_exchange *exchange;
+    dg_torch_words words;
     PyObject *switches, *mark_written;
     PyObject *name, *requires_grad, *is_neg, *untyped_storage;
 } torch;
@@ -15,9 +16,10 @@ static PyObject *connect_torch(PyObject *module, PyObject *args) {
     (void)module;
     PyTypeObject *tensor_type = NULL;
     PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(args, "O!O!O!OO!O:connect_torch", &PyType_Type, &tensor_type, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "O!O!O!OO!O(iiii):connect_torch", &PyType_Type, &tensor_type, &PyType_Type,
                           &torch.parameter_type, &PyType_Type, &torch.device_type, &capsule, &PyTuple_Type,
-                          &torch.switches, &torch.mark_written))
+                          &torch.switches, &torch.mark_written, &torch.words.pointer, &torch.words.first,
+                          &torch.words.count, &torch.words.data))
         return NULL;
     Py_INCREF(args); /* keeps all of them for good */
     torch.exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -72,6 +74,29 @@ const char *dg_describe(PyObject *object, dg_memory *memory) {
     return memory->address ? NULL : "it has no data";
 }
 
+static const uintptr_t *follow(const void *words, int position) {
+    return ((const uintptr_t *const *)words)[position];
+}
+
+void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *print) {
+    enum { INLINE_RANK = 5 }; /* beyond it, sizes and strides lie elsewhere */
+    const dg_torch_words *at = &torch.words;
+    const bool possible = dg_is_torch_tensor(object) && layout->rank <= INLINE_RANK && at->count > 0 &&
+                          at->count <= DG_COUNT(print->words);
+    if (!(print->tensor = possible ? follow(object, at->pointer) : NULL))
+        return;
+    memcpy(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t));
+    print->data = follow(print->tensor, at->first)[at->data];
+}
+
+/* Each pointer is followed only once it has been found unchanged. */
+bool dg_matches_print(PyObject *object, const dg_torch_print *print) {
+    const dg_torch_words *at = &torch.words;
+    return print->tensor && follow(object, at->pointer) == print->tensor &&
+           memcmp(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t)) == 0 &&
+           follow(print->tensor, at->first)[at->data] == print->data;
+}
+
 PyObject *dg_memory_owner(PyObject *object) {
     if (dg_is_torch_tensor(object))
         return PyObject_CallMethodNoArgs(object, torch.untyped_storage);
@@ -109,6 +134,7 @@ int dg_torch_mark_written(PyObject *tensors) {
 PyMethodDef dg_torch_functions[] = {
     {"connect_torch", connect_torch, METH_VARARGS,
      "connect_torch($module, tensor_type, parameter_type, device_type, exchange, switches, mark_written, "
+     "words, "
      "/)\n--\n\n"},
     {0},
 };

@@ -15,6 +15,23 @@ bool dg_is_torch_value(PyObject *object);
  * Sets no exception. */
 const char *dg_describe(PyObject *object, dg_memory *memory);
 
+/* Where torch keeps a tensor's description, counted in words. All zero if that is not known. */
+typedef struct {
+    int pointer; /* to the TensorImpl, in the Python object */
+    int first,
+        count; /* in that: from the pointer to its StorageImpl, through sizes and strides, to the dtype */
+    int data;  /* in the StorageImpl */
+} dg_torch_words;
+
+/* A copy of those words. */
+typedef struct {
+    const uintptr_t *tensor; /* the TensorImpl; NULL if there is no copy */
+    uintptr_t data, words[24];
+} dg_torch_print;
+void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *print);
+/* True only if the tensor is certainly as it was. */
+bool dg_matches_print(PyObject *object, const dg_torch_print *print);
+
 /* An object that keeps a readable tensor's present memory alive, even if another thread rebinds its data. */
 PyObject *dg_memory_owner(PyObject *object);
 

@@ -2,7 +2,6 @@
 #include "python/walk.h"
 
 #include "cpu/cpu.h"
-#include "python/torch.h"
 
 int dg_add_token(dg_walk *walk, uint64_t token) {
     if (DG_APPEND(walk->key, token))
@@ -132,6 +131,11 @@ static int walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyOb
             return -1;
     if (keywords && add_keywords(walk, args + count, keywords) < 0)
         return -1;
+    for (int64_t i = 0; i < state->slots.count; i++) {
+        PyObject *stored = PyDict_GetItem(state->slots.items[i].dict, state->slots.items[i].key);
+        if (dg_walk_object(walk, stored ? stored : Py_None) < 0)
+            return -1;
+    }
     return sort_extents(walk) < 0 ? -1 : add_overlaps(walk, state);
 }
 
@@ -143,10 +147,17 @@ int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject
     return status;
 }
 
-int dg_walk_state(dg_walk *walk, PyObject *roots) {
+int dg_walk_state(dg_walk *walk, PyObject *roots, PyObject *slot_keys) {
     walk->is_state = true;
-    if (dg_walk_code(walk, roots) < 0)
+    walk->slot_keys = PyDict_GET_SIZE(slot_keys) ? slot_keys : NULL;
+    const int status = dg_walk_code(walk, roots);
+    walk->slot_keys = NULL;
+    if (status < 0 || dg_checklist_fill(&walk->checklist, walk->guards.items, walk->guards.count) < 0)
         return -1;
+    if (!(walk->prints = dg_zeroed(walk->tensors.count, sizeof *walk->prints))) {
+        PyErr_NoMemory();
+        return -1;
+    }
     /* Only then does a weight's requires_grad decide anything. */
     for (int64_t i = 0; walk->training && i < walk->tensors.count; i++)
         if (dg_add_token(walk, (uint64_t)walk->tensors.items[i].flags) < 0)
@@ -169,10 +180,19 @@ bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor) {
     return same_flags;
 }
 
-bool dg_walk_holds(const dg_walk *walk) {
-    bool holds = dg_first_broken_guard(walk->guards.items, walk->guards.count) == walk->guards.count;
-    for (int64_t i = 0; holds && i < walk->tensors.count; i++)
-        holds = dg_tensor_holds(walk, &walk->tensors.items[i]);
+bool dg_walk_holds(dg_walk *walk) {
+    bool holds = walk->is_state
+                     ? dg_checklist_holds(&walk->checklist)
+                     : dg_first_broken_guard(walk->guards.items, walk->guards.count) == walk->guards.count;
+    const bool has_prints = walk->prints && !walk->training; /* they do not show requires_grad */
+    for (int64_t i = 0; holds && i < walk->tensors.count; i++) {
+        const dg_found_tensor *tensor = &walk->tensors.items[i];
+        PyObject *object = walk->objects.items[tensor->object];
+        if (has_prints && dg_matches_print(object, &walk->prints[i]))
+            continue;
+        if ((holds = dg_tensor_holds(walk, tensor)) && has_prints)
+            dg_take_print(object, &tensor->memory.layout, &walk->prints[i]);
+    }
     return holds;
 }
 
@@ -183,6 +203,7 @@ PyObject *dg_walk_key(const dg_walk *walk) {
 
 void dg_walk_clear(dg_walk *walk) {
     /* Emptied first: releasing an object can run code that looks at this walk. */
+    dg_checklist_clear(&walk->checklist);
     const dg_walk old = *walk;
     *walk = (dg_walk){.problem = "it has been cleared"};
     for (int64_t i = 0; i < old.guards.count; i++)
@@ -194,7 +215,8 @@ void dg_walk_clear(dg_walk *walk) {
     for (int64_t i = 0; i < old.pinned.count; i++)
         Py_DECREF(old.pinned.items[i]);
     void *const arrays[] = {old.key.items,     old.objects.items, old.pinned.items, old.opaque.items,
-                            old.tensors.items, old.extents.items, old.guards.items, old.seen.slots};
+                            old.tensors.items, old.extents.items, old.guards.items, old.seen.slots,
+                            old.slots.items,   old.prints};
     for (int i = 0; i < DG_COUNT(arrays); i++)
         free(arrays[i]);
 }

@@ -7,8 +7,8 @@
 #ifndef DG_PYTHON_WALK_H
 #define DG_PYTHON_WALK_H
 
-#include "python/guard.h"
-#include "python/tensor.h"
+#include "python/checklist.h"
+#include "python/torch.h"
 
 typedef struct {
     int64_t object; /* an index into the walk's `objects` */
@@ -22,6 +22,11 @@ typedef struct {
     uintptr_t start, end, reach;
     int64_t tensor;
 } dg_extent;
+
+/* An entry in which the target stores new tensors. Both are borrowed from the walk. */
+typedef struct {
+    PyObject *dict, *key;
+} dg_slot;
 
 /* Start from a zeroed one, with `guarded` set if wanted. */
 typedef struct dg_walk {
@@ -38,17 +43,22 @@ typedef struct dg_walk {
     DG_LIST(dg_found_tensor) tensors;
     DG_LIST(dg_extent) extents; /* of the tensors that are not empty, by address */
     DG_LIST(dg_guard) guards;
+    dg_checklist checklist; /* the state's guards again */
+    dg_torch_print *prints; /* the state's: one for each tensor */
+    DG_LIST(dg_slot) slots; /* the state's; each call takes what they hold as further arguments */
+    PyObject *slot_keys;    /* while the state is walked: {id of a dict: frozenset of keys} */
     struct {
         int32_t *slots; /* an index into `objects` plus one, or 0 */
         int64_t size;
     } seen;
     int depth;
+    const struct dg_open_container *open; /* the lists and dicts that lead here, with nothing else between */
     PyObject
         *names; /* while the state is walked: a set of the names in the code met so far, and of its modules */
 } dg_walk;
 
 /* These return -1 with an exception set. A walk that only has a `problem` succeeds. */
-int dg_walk_state(dg_walk *walk, PyObject *roots);
+int dg_walk_state(dg_walk *walk, PyObject *roots, PyObject *slot_keys);
 /* The arguments are laid out as in a vectorcall. */
 int dg_walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyObject *const *args,
                  Py_ssize_t count, PyObject *keywords);
@@ -56,7 +66,7 @@ void dg_walk_clear(dg_walk *walk);
 
 PyObject *dg_walk_key(const dg_walk *walk);
 /* Whether a guarded walk would still find the same. Sets no exception. */
-bool dg_walk_holds(const dg_walk *walk);
+bool dg_walk_holds(dg_walk *walk);
 bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor);
 bool dg_walk_overlaps(const dg_walk *walk, const dg_memory *memory);
 

@@ -5,10 +5,9 @@
 #include <opcode.h>
 
 #include "python/graphed.h"
-#include "python/torch.h"
 
 enum { MOST_DEPTH = 256, MOST_TOKENS = 1 << 22, MOST_ARRAY_BYTES = 1 << 20 };
-enum { TOKEN_ABSENT, TOKEN_SEEN, TOKEN_IDENTITY, TOKEN_UNREADABLE };
+enum { TOKEN_ABSENT, TOKEN_SEEN, TOKEN_IDENTITY, TOKEN_UNREADABLE, TOKEN_SLOT };
 
 static struct {
     PyObject *training;
@@ -50,10 +49,15 @@ static int add_text(dg_walk *walk, PyObject *text) {
     return status;
 }
 
-static int add_identity(dg_walk *walk, PyObject *object) {
+static int pin(dg_walk *walk, PyObject *object) {
     if (!DG_APPEND(walk->pinned, object))
         return no_memory();
     Py_INCREF(object);
+    return 0;
+}
+
+static int add_identity(dg_walk *walk, PyObject *object) {
+    TRY(pin(walk, object));
     TRY(dg_add_token(walk, TOKEN_IDENTITY));
     return dg_add_token(walk, (uintptr_t)object);
 }
@@ -186,8 +190,29 @@ static int walk_iteration(dg_walk *walk, PyObject *object) {
     return walk_items(walk, guard.expected);
 }
 
+/* Sets `slots` to the set of the dict's keys that are slots, if it has any. */
+static int guard_dict(dg_walk *walk, PyObject *dict, PyObject **slots) {
+    PyObject *id = walk->slot_keys ? PyLong_FromVoidPtr(dict) : NULL;
+    if (walk->slot_keys && !id)
+        return -1;
+    *slots = id ? PyDict_GetItem(walk->slot_keys, id) : NULL;
+    Py_XDECREF(id);
+    if (*slots && !PyFrozenSet_Check(*slots))
+        *slots = NULL;
+    if (!*slots)
+        return add_guard_if_wanted(walk, PyDict_GET_SIZE(dict) ? DG_GUARD_DICT : DG_GUARD_EMPTY_DICT, dict);
+    TRY(pin(walk, *slots));
+    return add_guard(walk, &(dg_guard){.kind = DG_GUARD_SLOTTED_DICT, .object = dict, .slots = *slots});
+}
+
+static int add_slot(dg_walk *walk, PyObject *dict, PyObject *key) {
+    TRY(pin(walk, key));
+    return DG_APPEND(walk->slots, (dg_slot){dict, key}) ? dg_add_token(walk, TOKEN_SLOT) : no_memory();
+}
+
 static int walk_dict(dg_walk *walk, PyObject *dict) {
-    TRY(add_guard_if_wanted(walk, PyDict_GET_SIZE(dict) ? DG_GUARD_DICT : DG_GUARD_EMPTY_DICT, dict));
+    PyObject *slots = NULL;
+    TRY(guard_dict(walk, dict, &slots));
     TRY(dg_add_token(walk, (uint64_t)PyDict_GET_SIZE(dict)));
     PyObject *key = NULL;
     PyObject *value = NULL;
@@ -195,7 +220,9 @@ static int walk_dict(dg_walk *walk, PyObject *dict) {
         walk->training |=
             value == Py_True && PyUnicode_Check(key) && PyUnicode_Compare(key, known.training) == 0;
         Py_INCREF(value);
-        const int status = dg_walk_object(walk, key) < 0 ? -1 : dg_walk_object(walk, value);
+        const int status = dg_walk_object(walk, key) < 0 ? -1
+                           : dg_is_slot(slots, key)      ? add_slot(walk, dict, key)
+                                                         : dg_walk_object(walk, value);
         Py_DECREF(value);
         TRY(status);
     }
@@ -413,6 +440,25 @@ static int walk_any(dg_walk *walk, PyObject *object) {
     return dg_walk_object(walk, ((GraphedObject *)object)->target);
 }
 
+typedef struct dg_open_container {
+    const PyObject *object;
+    const struct dg_open_container *outer;
+} open_container;
+
+/* Objects may well refer to their owners, but a list or dict that holds itself is no model's argument. */
+static int walk_noting_cycles(dg_walk *walk, PyObject *object) {
+    const open_container own = {object, walk->open};
+    const bool is_container =
+        PyList_CheckExact(object) || PyDict_CheckExact(object) || PyTuple_CheckExact(object);
+    for (const open_container *open = walk->open; is_container && open; open = open->outer)
+        if (open->object == object)
+            walk->problem = "it contains itself";
+    walk->open = is_container ? &own : NULL;
+    const int status = walk_any(walk, object);
+    walk->open = own.outer;
+    return status;
+}
+
 int dg_walk_object(dg_walk *walk, PyObject *object) {
     if (walk->depth == MOST_DEPTH)
         walk->problem = "it is nested more than 256 deep";
@@ -422,7 +468,7 @@ int dg_walk_object(dg_walk *walk, PyObject *object) {
         return 0;
     walk->depth++;
     Py_INCREF(object); /* its container may let go of it while Python code runs */
-    const int status = walk_any(walk, object);
+    const int status = walk->is_state ? walk_any(walk, object) : walk_noting_cycles(walk, object);
     Py_DECREF(object);
     walk->depth--;
     return status;

@@ -3,10 +3,34 @@
 import sys
 from types import FrameType
 
+_AROUND_IT = "or graph the parts of the model before and after it"
+_REPORT_IT = "Please report this"
+
+ADVICE = {
+    "state": "Move that change out of the call, or keep the value in a tensor and update it in place",
+    "random": "Seed and draw outside the call, or draw with torch's random ops",
+    "host-read": f"Keep the value in a tensor, as torch.where does, {_AROUND_IT}",
+    "data-dependent": f"Use a mask with a fixed shape, {_AROUND_IT}",
+    "escape": f"Use tensor ops for this, {_AROUND_IT}",
+    "unknown-tensor": "Pass that tensor as an argument, or make it an attribute of the module",
+    "hooks": "Remove them, or register them outside the graphed module",
+    "grad": "For inference, call it under torch.no_grad(), or call eval() and detach the arguments",
+    "mode": "Call it outside that mode",
+    "unreadable": "Use strided tensors, numbers, strings, and plain containers of them",
+    "argument": "Pass tensors, numbers, strings, and plain containers of them",
+    "result": "Return tensors, numbers, strings, and plain containers of them",
+    "unsupported": f"Do this another way, {_AROUND_IT}",
+    "limit": "Raise max_bytes, or graph smaller parts of the model",
+    "device": "See docs/cuda.md for what a GPU needs",
+    "self-check": _REPORT_IT,
+    "internal": _REPORT_IT,
+}
+"""What to change, for each reason."""
+
 
 class _HasReason(Exception):
     reason: str
-    """A short, stable name for the cause, such as "hooks" or "escape". docs/graphed.md lists them."""
+    """A short, stable name for the cause, such as "hooks" or "escape". docs/contract.md lists them."""
 
     def __init__(self, message: str, reason: str = "unsupported") -> None:
         super().__init__(message)

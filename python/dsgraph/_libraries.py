@@ -1,6 +1,7 @@
 """Finds NVIDIA's libraries and the kernel cache, and hands them to the C core."""
 
 import contextlib
+import ctypes
 import os
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ _DRIVER_ADVICE = (
     "It needs an NVIDIA GPU, and a driver for CUDA 12 or later from https://www.nvidia.com/drivers"
 )
 _TOOLKIT_ADVICE = "Install dsgraph[cuda] with pip, or dsgraph[cuda12] if the driver is for CUDA 12"
+_CUDNN = "libcudnn.so.9"
 _TOOLKIT = ("nvrtc", "cublasLt", "cudnn")
 """In the order of dg_library, after the driver."""
 
@@ -23,6 +25,9 @@ def _override(name: str) -> str | None:
 
 def _search(name: str) -> str:
     """A copy that the process already has, such as torch's; else NVIDIA's wheels or the system's."""
+    with contextlib.suppress(OSError):
+        if name == "cudnn" and ctypes.CDLL(_CUDNN, os.RTLD_NOLOAD | os.RTLD_NOW):
+            return _CUDNN  # torch may have brought a pathfinder that is too old to know of it
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 

@@ -238,6 +238,13 @@ def test_under_torchs_rules_a_bad_index_is_an_assertion(monkeypatch):
     assert "index out of range" in "".join(simulator.violations())
 
 
+def test_under_torchs_rules_a_zero_divisor_is_no_fault(monkeypatch):
+    build_programs_for(monkeypatch, "cuda", asserts=True)
+    ones = dg.ones(2, dtype=dg.int64, device="cuda")
+    graphed = warmed(lambda n: dg.where(n > 0, 6 // n, 0), ones)
+    assert graphed(dg.tensor([0, 3], device="cuda")).tolist() == [0, 2]
+
+
 # ---- Libraries ----
 
 

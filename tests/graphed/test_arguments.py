@@ -92,7 +92,7 @@ def test_python_values_are_keyed_by_type_and_value():
         {1},
         torch.relu,
     ]
-    for value in values * 2:
+    for value in (value for value in values for _ in range(2)):
         assert graphed(torch.ones(1), value)[1] == repr(value)
     assert counts(graphed) == (len(values), len(values), 0)
 

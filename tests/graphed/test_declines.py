@@ -3,8 +3,10 @@
 import functools
 import itertools
 import random
+import re
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from torch import nn
 
 import dsgraph as dg
 from dsgraph._capture import self_check
+from dsgraph._errors import ADVICE
 
 
 class Counting(nn.Module):
@@ -23,12 +26,6 @@ class Counting(nn.Module):
     def forward(self, x):
         self.calls += 1
         return x * self.calls
-
-
-class Storing(nn.Module):
-    def forward(self, x):
-        self.last = getattr(self, "last", 0) + x
-        return self.last * 1
 
 
 class Rebinding(nn.Module):
@@ -93,7 +90,6 @@ def reseeding(x):
 
 TARGETS = {
     "counter": ("state", Counting),
-    "new tensor stored": ("state", Storing),
     "data rebound": ("state", Rebinding),
     "iterator": ("state", holding(lambda: iter(range(99)), next)),
     "itertools.count": ("random", holding(itertools.count, next)),
@@ -273,3 +269,41 @@ def test_the_self_check_allows_for_a_half_type_on_the_way_to_float32():
         for x in torch.randn(2, 4, 64):
             graphed(x)
     assert dg.stats(graphed).replays == 1
+
+
+def test_an_argument_that_contains_itself_declines_and_one_that_refers_to_its_owner_does_not():
+    loop = [torch.ones(1)]
+    loop.append({"again": (loop,)})
+    with pytest.raises(dg.CaptureError, match="contains itself"):
+        dg.Graphed(len, strict=True)(loop)
+    owner = types.SimpleNamespace(x=torch.ones(1))
+    owner.parts = [types.SimpleNamespace(owner=owner)]
+    graphed = dg.Graphed(lambda owner: owner.parts[0].owner.x * 2, strict=True)
+    assert [graphed(owner).item() for _ in range(2)] == [2, 2]
+
+
+def test_every_reason_has_advice_and_is_documented():
+    root = Path(dg.__file__).parent
+    sources = "".join(path.read_text() for path in root.rglob("*.py"))
+    reasons = set(re.findall(r'(?:Decline|Unsettled|give_up|note)\(\s*"([a-z-]+)"', sources))
+    page = (Path(__file__).parents[2] / "docs" / "contract.md").read_text()
+    assert len(reasons) > 10 and reasons <= set(ADVICE)
+    assert all(f"`{reason}`" in page for reason in ADVICE)
+    with pytest.raises(dg.CaptureError, match=r"test_declines.py:\d+\)\. Use a mask with a fixed shape"):
+        dg.Graphed(torch.nonzero, strict=True)(torch.ones(1))
+
+
+def test_a_slot_that_stops_holding_tensors_declines():
+    holder = types.SimpleNamespace(last=None)
+
+    def function(x):
+        before, holder.last = holder.last, x * 2
+        return x + float(before[0]) if isinstance(before, np.ndarray) else x
+
+    graphed = dg.Graphed(function)
+    for _ in range(4):
+        graphed(torch.ones(1))
+    with pytest.warns(dg.EagerWarning, match="used to store tensors in 'last'"):
+        for value in (1.0, 2.0):
+            holder.last = np.array([value])
+            assert graphed(torch.ones(1)).item() == 1 + value

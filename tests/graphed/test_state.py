@@ -13,6 +13,7 @@ from helpers import assert_close, counts, cpu_only, only_program, randn
 from torch import nn
 
 import dsgraph as dg
+from dsgraph._torch import layout_probe
 
 SCALE = 2.0
 
@@ -238,3 +239,23 @@ def test_a_cache_filled_on_first_use_settles_and_stays_valid(inference):
     model(torch.zeros(3))  # stores another list of the same tensor
     assert graphed(torch.zeros(3)).tolist() == model.recent[0].tolist() == [0, 1, 2]
     assert counts(graphed) == (1, 3, 1)
+
+
+def test_torchs_layout_is_recognised_and_shows_a_change_of_dtype_alone():
+    assert all(layout_probe.probe())
+    held = torch.ones(2)
+    graphed = dg.Graphed(lambda: held + 0, strict=True)
+    assert [graphed().tolist() for _ in range(3)] == [[1, 1]] * 3
+    held.data = held.view(torch.int32)
+    assert graphed().tolist() == [0x3F800000] * 2
+
+
+def test_a_storage_that_moves_under_its_tensor_is_noticed():
+    held = torch.ones(2)
+    graphed = dg.Graphed(lambda: held + 0, strict=True)
+    assert [graphed().tolist() for _ in range(3)] == [[1, 1]] * 3
+    held.untyped_storage().resize_(1 << 20)
+    held.fill_(2)
+    assert graphed().tolist() == [2, 2]
+    torch.utils.swap_tensors(held, torch.full((2,), 3.0))
+    assert graphed().tolist() == [3, 3]

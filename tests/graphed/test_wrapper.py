@@ -222,3 +222,12 @@ def test_replays_leak_no_references():
     before, after = measure(100), measure(2000)
     assert before[:2] == after[:2]
     assert after[2] - before[2] < 200
+
+
+def test_a_thousand_lengths_stay_within_max_bytes_and_are_mostly_not_recorded(make):
+    graphed = dg.Graphed(lambda x: (x * 2).softmax(0).cumsum(0), max_bytes=40_000, strict=True)
+    whole = make([0.0] * 1000)
+    for length in range(1000, 0, -1):
+        assert graphed(whole[:length]).shape == (length,)
+        assert dg.stats(graphed).bytes <= 40_000
+    assert counts(graphed) == (8, 0, 992)

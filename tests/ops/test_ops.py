@@ -165,8 +165,8 @@ def runs_of(case):
         yield name, layouts[0], True
 
 
-def runs_on_the_simulator(case, position):
-    """It is slow, so beyond float32 the cases take the layouts in turn, and large ones take two dtypes."""
+def fewer_runs(case, position):
+    """Each new layout compiles kernels, so beyond float32 the cases take turns, and large ones do less."""
     is_large = any(not callable(shape) and math.prod(shape) > 20_000 for shape in case.operands)
     for name, layout, special in runs_of(case):
         if is_large:
@@ -180,10 +180,10 @@ def runs_on_the_simulator(case, position):
 
 @pytest.mark.parametrize("op", sorted(CASES))
 def test_op(op, device, request):
-    thinned = device == "cuda" and request.getfixturevalue("simulated")
+    thinned = device == "cuda" and not request.config.getoption("--long")
     reached = False
     for position, case in enumerate(CASES[op]):
-        for name, layout, special in runs_on_the_simulator(case, position) if thinned else runs_of(case):
+        for name, layout, special in fewer_runs(case, position) if thinned else runs_of(case):
             reached |= run_case(op, case, getattr(torch, name), layout, special, device)
     assert reached, "no case's program holds the op"
 

@@ -114,6 +114,8 @@ static dg_value fuse_node(const dg_rewriter *rewriter, dg_node *node) {
         for (int i = 0; i < head->num_inputs; i++)
             inputs[fused.num_inputs++] = rewriter->renamed[head->inputs[i]];
     }
+    for (int i = 0; i < chain.num_links; i++)
+        fused.attrs.asserts |= dg_node_at(rewriter->from, values[chain.num_inputs + i])->attrs.asserts;
     for (int i = group->head != UNUSED; i < chain.num_inputs; i++)
         inputs[fused.num_inputs++] = rewriter->renamed[values[i]];
     return dg_graph_add(rewriter->to, &fused);

@@ -5,11 +5,7 @@ from typing import Any
 
 from dsgraph import _C
 from dsgraph._capture import torch_support
-
-
-def _is_tensor(value: object) -> bool:
-    torch = torch_support()
-    return isinstance(value, _C.Tensor) or (torch is not None and torch.is_tensor(value))
+from dsgraph._capture.tensors import is_tensor
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:
@@ -22,10 +18,10 @@ def _parts(value: Any) -> Mapping[Any, Any]:
 
 
 def _pairs(out: Any, result: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any, Any]]:
-    if _is_tensor(result):
+    if is_tensor(result):
         yield path, out, result
     elif id(result) not in seen and not callable(result):
-        places, parts = {} if _is_tensor(out) else _parts(out), _parts(result)
+        places, parts = {} if is_tensor(out) else _parts(out), _parts(result)
         if isinstance(result, tuple | list) and isinstance(out, tuple | list) and len(out) != len(result):
             raise ValueError(f"call_into: {path} has {len(out)} items, but the result has {len(result)}")
         for key, part in parts.items():

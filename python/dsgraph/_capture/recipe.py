@@ -85,7 +85,11 @@ class Recipe:
         self.outputs: list[Output] = []
         self.flatness = 0
 
-    def rebuild(self, result: Any) -> None:
+    def rebuild(self, result: Any, stores: list[tuple[dict[Any, Any], str]]) -> None:
+        """`stores` are the state's slots that the call has filled anew."""
+        for holder, key in stores:
+            place = self._known[id(holder)], self._constant(key)
+            self._call(_dict_base(holder).__setitem__, *place, self._reference(dict.get(holder, key)))
         for changed in {id(value): value for value in self._snapshot.changed()}.values():
             self._redo_writes(changed)
         writes_arguments = bool(self._calls)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dsgraph import _C
-from dsgraph._capture import arrays, hidden_state, torch_support
+from dsgraph._capture import arrays, hidden_state, slots, torch_support
 from dsgraph._capture.recipe import Recipe
 from dsgraph._capture.regions import Regions
 from dsgraph._capture.self_check import check_outputs
@@ -36,6 +36,7 @@ class Session:
         self._state, self._call = state, call
         self._regions = Regions(state, call)
         self._first = _FirstDecline()
+        self._stored = slots.contents(state)
         self._arrays = arrays.among(call)
         watched = hidden_state.watched_names(with_arrays=bool(self._arrays))
         self._recording = _C.Recording(
@@ -85,7 +86,8 @@ class Session:
         recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
         try:
             if self._first.decline is None:
-                recipe.rebuild(result)
+                changes = zip(self._state.slots(), self._stored, slots.contents(self._state), strict=True)
+                recipe.rebuild(result, [slot for slot, old, new in changes if new is not old])
             program = self._recording.finish()
         except RecursionError:
             raise Decline("result", "its result is nested too deeply") from None

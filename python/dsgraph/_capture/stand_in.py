@@ -1,14 +1,14 @@
 """A wrapper's attributes, which are its target's."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from dsgraph import _C
 from dsgraph._capture.wrapper import wrapper_of
+from dsgraph._pickling import reduce_graphed
 
 _RETURN_SELF = frozenset(
     "apply bfloat16 cpu cuda double eval float half requires_grad_ to train type".split()
@@ -26,14 +26,9 @@ def _keeping_the_wrapper(
     return call
 
 
-def _deep_copy(graphed: _C.Graphed, memo: dict[int, Any]) -> _C.Graphed:
-    wrapper, method = wrapper_of(graphed)
-    duplicate = _C.Graphed(copy.deepcopy(wrapper.target, memo), **dataclasses.asdict(wrapper.options))
-    return duplicate if method is None else getattr(duplicate, method)
-
-
-def _refuse_pickling(*_: object) -> NoReturn:
-    raise TypeError("a Graphed cannot be pickled; pickle dsgraph.unwrap(wrapper) and wrap it again")
+def _deep_copy(graphed: _C.Graphed, memo: dict[int, Any]) -> Any:
+    load, parts = reduce_graphed(graphed)
+    return load(*copy.deepcopy(parts, memo))
 
 
 def attribute(graphed: _C.Graphed, name: str) -> Any:
@@ -51,7 +46,7 @@ def attribute(graphed: _C.Graphed, name: str) -> Any:
         case "__deepcopy__":
             return functools.partial(_deep_copy, graphed)
         case "__reduce_ex__" | "__reduce__":
-            return _refuse_pickling
+            return functools.partial(reduce_graphed, graphed)
     value = getattr(target, name)
     if name == "forward":
         return functools.update_wrapper(functools.partial(graphed), value, updated=())

@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from dsgraph import _C
+from dsgraph._capture import torch_support
 from dsgraph._errors import Decline
+
+
+def is_tensor(value: object) -> bool:
+    torch = torch_support()
+    return isinstance(value, _C.Tensor) or (torch is not None and torch.is_tensor(value))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

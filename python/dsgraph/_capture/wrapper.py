@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from dsgraph import _C
-from dsgraph._capture import torch_support
+from dsgraph._capture import slots, torch_support
+from dsgraph._capture.back_off import BackOff
 from dsgraph._capture.hidden_state import check_visible
 from dsgraph._capture.session import Session
-from dsgraph._errors import CaptureError, Decline, EagerWarning, Unsettled
+from dsgraph._errors import ADVICE, CaptureError, Decline, EagerWarning, Unsettled
 
 DEFAULT_MAX_PROGRAMS = 64
 DEFAULT_MAX_BYTES = 4 << 30
@@ -76,8 +77,8 @@ class _Unsettled:
 
 def _note(notes: dict[_K, _V], key: _K, value: _V) -> _V:
     notes[key] = value
-    for oldest in list(notes)[:-MOST_NOTES]:
-        notes.pop(oldest, None)
+    if len(notes) > MOST_NOTES:
+        notes.pop(list(notes)[0], None)  # noqa: RUF015 (an iterator would fail if another thread added one)
     return value
 
 
@@ -92,7 +93,10 @@ class Wrapper(_C.Cache):
         with self._lock:
             self.generation = None
             self.arenas.clear()
-            self.captures = self.replays = self.eager_calls = 0
+            self.captures = self.replays = self.eager_calls = self.reused = 0
+            self._back_off = BackOff(self.options.max_programs)
+            self._slots: slots.Slots = {}
+            self._state_hash = 0
             self._declined: dict[bytes, _Verdict] = {}  # for the present generation
             self._unsettled: dict[bytes, _Unsettled] = {}
             self._warned: dict[tuple[str, str], None] = {}
@@ -114,7 +118,7 @@ class Wrapper(_C.Cache):
             return None
         torch = torch_support()
         methods = tuple(getattr(self.target, name, None) for name in self.options.methods)
-        state = _C.snapshot_state((self.target, methods, torch.global_state() if torch else ()))
+        state = _C.snapshot_state((self.target, methods, torch.global_state() if torch else ()), self._slots)
         with self._lock:
             old = self.generation
             if old is not None and old[0].key() == state.key():
@@ -122,6 +126,7 @@ class Wrapper(_C.Cache):
             else:
                 generation = (state, {})
                 self._declined = {}
+                self._state_hash = hash(state.key())
             self.generation = generation
         return generation
 
@@ -137,13 +142,15 @@ class Wrapper(_C.Cache):
         verdict = self._declined.get(key)
         if verdict is None and why != Miss.FAILED:
             try:
-                _check_recordable(state, call, len(programs.get(key, ())))
-            except Decline as decline:
-                verdict = _note(self._declined, key, _Verdict.of(decline, call))
-            else:
+                _check_gradients(state, call)
                 verdict = self._unsettled_verdict(key)
-                if verdict is None:
-                    return self._record(state, call, function, args, kwargs)
+                admitted = verdict is None and self._admits(key)
+                if admitted:
+                    _check_recordable(state, call, len(programs.get(key, ())))
+            except Decline as decline:
+                admitted, verdict = False, self._decline(call, decline)
+            if admitted:
+                return self._record(state, call, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
         self.eager_calls += 1
@@ -152,6 +159,13 @@ class Wrapper(_C.Cache):
         keeps_grad = verdict is not None and verdict.reason in ("grad", "unreadable")
         with torch.inference() if torch and not keeps_grad else nullcontext():
             return function(*args, **kwargs)
+
+    def _admits(self, key: bytes) -> bool:
+        with self._lock:
+            return self._back_off.admits((self._state_hash, key), self.clock, self.reused)
+
+    def _decline(self, call: _C.Snapshot, decline: Decline) -> _Verdict:
+        return _note(self._declined, call.key(), _Verdict.of(decline, call))
 
     def _record(
         self,
@@ -175,14 +189,14 @@ class Wrapper(_C.Cache):
                 self._keep(state, call.key(), replay)
                 captured = True
             except Unsettled as decline:
-                verdict = self._count_unsettled(call, _Verdict.of(decline, call))
+                verdict = self._count_unsettled(state, call, _Verdict.of(decline, call))
             except Decline as decline:
                 if decline.reason in ("self-check", "device") and session.lowered_for_gpu():
                     self._lowers = False
                     decline.cause += "; from the next call on, its graphs will hold torch's own kernels"
                     verdict = _Verdict.of(decline, call)
                 else:
-                    verdict = _note(self._declined, call.key(), _Verdict.of(decline, call))
+                    verdict = self._decline(call, decline)
         finally:
             self.captures += captured
             self.eager_calls += not captured
@@ -202,10 +216,16 @@ class Wrapper(_C.Cache):
         unsettled = self._unsettled.get(key)
         return unsettled.verdict if unsettled is not None and self.clock < unsettled.retry_at else None
 
-    def _count_unsettled(self, call: _C.Snapshot, verdict: _Verdict) -> _Verdict | None:
+    def _count_unsettled(self, state: _C.Snapshot, call: _C.Snapshot, verdict: _Verdict) -> _Verdict | None:
         key = call.key()
         unsettled = _note(self._unsettled, key, self._unsettled.get(key, _Unsettled()))
         unsettled.calls += 1
+        if unsettled.calls == SETTLING_CALLS and (stored := slots.newly_stored(state)):
+            with self._lock:
+                self._slots = self._slots | {
+                    at: keys | self._slots.get(at, keys) for at, keys in stored.items()
+                }
+                self.generation = None
         if unsettled.calls > SETTLING_CALLS:
             unsettled.verdict = verdict
             unsettled.retry_at = self.clock + (FIRST_RETRY << (unsettled.calls - SETTLING_CALLS - 1))
@@ -244,7 +264,7 @@ class Wrapper(_C.Cache):
 
     def _report(self, verdict: _Verdict) -> None:
         name = self._name()
-        why = f"{verdict.cause} ({verdict.place})"
+        why = f"{verdict.cause} ({verdict.place}). {ADVICE[verdict.reason]}"
         if self.options.strict:
             raise CaptureError(f"cannot replay {name}: {why}", verdict.reason)
         if (verdict.cause, verdict.place) not in self._warned:
@@ -270,14 +290,21 @@ def _caller_level() -> int:
     return level - 1
 
 
-def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:
+def _check_gradients(state: _C.Snapshot, call: _C.Snapshot) -> None:
+    """What decides whether an eager call keeps grad mode, and so cannot be put off."""
     if state.problem:
         raise Decline("unreadable", f"its state cannot be guarded: {state.problem}")
     if call.problem:
         raise Decline("unreadable", f"an argument cannot be used: {call.problem}")
     if torch := torch_support():
+        torch.check_gradients(state, call)
+
+
+def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:
+    if torch := torch_support():
         torch.check_recordable(state, call)
     check_visible(state, call)
+    slots.check(state)
     if variants >= MOST_VARIANTS:
         raise Decline(
             "host-read", f"the values that it reads on the host have gone more than {MOST_VARIANTS} ways"

@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
 
 from dsgraph import _C
+from dsgraph._capture import slots
 from dsgraph._errors import Decline
-from dsgraph._torch import gpu, shadows
+from dsgraph._torch import gpu, hooks, layout_probe, shadows
 from dsgraph._torch.recorder import TorchRecorder
 
 _SWITCHES: tuple[Callable[[], object], ...] = (
@@ -25,23 +25,10 @@ _SWITCHES: tuple[Callable[[], object], ...] = (
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch._C._is_tracing,
+    hooks.is_collecting,
     *gpu.switches(),
 )
 """Global settings that can change what a call does. Their values are part of every key."""
-
-
-def _check_gradients(modules: list[torch.nn.Module], call: _C.Snapshot) -> None:
-    if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor, *_ in call.tensors()):
-        raise Decline(
-            "grad", "an argument requires grad; call it under torch.no_grad() or detach the argument"
-        )
-    for module in modules:
-        if module.training and any(p is not None and p.requires_grad for p in module._parameters.values()):
-            name = type(module).__name__
-            raise Decline(
-                "grad",
-                f"a {name} is in training mode with trainable weights; call eval() or use torch.no_grad()",
-            )
 
 
 class TorchSupport:
@@ -76,16 +63,24 @@ class TorchSupport:
     @staticmethod
     def global_state() -> tuple[Any, ...]:
         """Guarded along with every target."""
-        return (
-            torch_module._global_forward_hooks,
-            torch_module._global_forward_pre_hooks,
-            torch.default_generator,
-        )
+        return hooks.global_hooks(), torch.default_generator
 
-    def check_recordable(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
-        modules = shadows.modules_in(state, call)
-        if torch.is_grad_enabled():
-            _check_gradients(modules, call)
+    @staticmethod
+    def check_gradients(state: _C.Snapshot, call: _C.Snapshot) -> None:
+        if not torch.is_grad_enabled():
+            return
+        stored = {id(tensor) for value in slots.contents(state) for tensor in slots.tensors_in(value)}
+        for tensor, *_ in call.tensors():
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and id(tensor) not in stored:
+                raise Decline("grad", "an argument requires grad")
+        for module in shadows.modules_in(state, call) if state.training or call.training else ():
+            if module.training and any(
+                p is not None and p.requires_grad for p in module._parameters.values()
+            ):
+                raise Decline("grad", f"a {type(module).__name__} is in training mode with trainable weights")
+
+    @staticmethod
+    def check_recordable(state: _C.Snapshot, call: _C.Snapshot) -> None:
         if (
             torch._C._len_torch_dispatch_stack()
             or torch._C._len_torch_function_stack()
@@ -96,13 +91,7 @@ class TorchSupport:
             )
         if gpu.is_capturing():
             raise Decline("mode", "it is called inside the capture of another CUDA graph")
-        if modules and (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks):
-            raise Decline("hooks", "global forward hooks have to fire on every call")
-        for module in modules:
-            if module._forward_hooks or module._forward_pre_hooks:
-                raise Decline(
-                    "hooks", f"a {type(module).__name__} has forward hooks, which have to fire on every call"
-                )
+        hooks.check(shadows.modules_in(state, call))
 
 
 SUPPORT = TorchSupport()
@@ -114,4 +103,5 @@ _C.connect_torch(
     torch.Tensor.__dlpack_c_exchange_api__,
     _SWITCHES,
     torch._C._increment_version,
+    layout_probe.probe(),
 )

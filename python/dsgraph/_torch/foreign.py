@@ -23,6 +23,10 @@ class _Expected(NamedTuple):
     dtype: torch.dtype
 
 
+def _is_generator(value: object) -> bool:
+    return type(value) is torch.Generator
+
+
 def _lies_as(tensor: torch.Tensor | _C.Tensor, strides: tuple[int, ...]) -> bool:
     axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return tensor.numel() > 0 and all(size == 1 or actual == wanted for size, actual, wanted in axes)
@@ -49,8 +53,8 @@ def _store(place: _C.Tensor, value: torch.Tensor) -> None:
 
 
 class ForeignStep:
-    """Called with the step's inputs, then the new values of those that it writes, then its other results, then the
-    caller's generators.
+    """Called with the step's inputs, then the new values of those that it writes, then its other
+    results, and then the caller's generators.
 
     To the graph it is pure: an op that writes in place is given a copy, which becomes a result.
     """
@@ -75,7 +79,7 @@ class ForeignStep:
     def bind_generators(self, objects: list[Any]) -> list[int]:
         """Leaves out the generators that are among the call's `objects`, and gives their positions there."""
         # The dispatcher hands over a new Python object for the same generator.
-        given = {x._cdata: position for position, x in enumerate(objects) if type(x) is torch.Generator}
+        given = {x._cdata: position for position, x in enumerate(objects) if _is_generator(x)}
         positions = []
 
         def leave_out(generator: Any) -> Any:

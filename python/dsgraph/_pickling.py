@@ -1,0 +1,49 @@
+"""How tensors and wrappers are pickled.
+
+Stored pickles name the two `load_` functions and hold their arguments, so those must keep working as they
+are. A new format gets a new function.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from dsgraph import _C
+from dsgraph._capture.wrapper import wrapper_of
+
+
+def load_tensor(
+    cls: type[_C.Tensor],
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    device: str,
+    data: bytes,
+) -> _C.Tensor:
+    """`data` holds the elements in the order of the dense `strides`, little-endian."""
+    tensor = _C.empty_strided(shape, strides, getattr(_C, dtype), "cpu")
+    memory = _C.storage_bytes(tensor).numpy()
+    if memory.size != len(data):
+        raise ValueError(f"a pickled {dtype} tensor of shape {shape} has {len(data)} bytes of data")
+    memory[:] = np.frombuffer(data, np.uint8)
+    return _C.Tensor.__new__(cls, tensor.to(device))
+
+
+def reduce_tensor(tensor: _C.Tensor) -> tuple[Any, ...]:
+    dense = tensor.to("cpu", copy=True)
+    data = _C.storage_bytes(dense).numpy().tobytes()
+    dtype = str(dense.dtype).removeprefix("dsgraph.")
+    state = getattr(tensor, "__dict__", None) or None
+    return load_tensor, (type(tensor), dtype, dense.shape, dense.stride(), tensor.device, data), state
+
+
+def load_graphed(target: Any, options: dict[str, Any], method: str | None) -> Any:
+    graphed = _C.Graphed(target, **options)
+    return graphed if method is None else getattr(graphed, method)
+
+
+def reduce_graphed(graphed: _C.Graphed, protocol: int = 0) -> tuple[Any, ...]:
+    """Programs are not stored."""
+    wrapper, method = wrapper_of(graphed)
+    return load_graphed, (wrapper.target, dataclasses.asdict(wrapper.options), method)

@@ -1,0 +1,45 @@
+"""Finds where torch keeps what describes a tensor, so that guards can compare it as plain words.
+
+Asking torch to describe every weight costs more than all other guards together. Equal words are only a short
+cut: if they differ, or this torch's layout is not recognised, torch is asked.
+"""
+
+import ctypes
+
+import torch
+
+_NOT_RECOGNISED = (0, 0, 0, 0)
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(address))
+
+
+def _find(address: int, value: int, limit: int) -> int:
+    """Reads no further than it has to. Raises ValueError if none of the first `limit` words has the value."""
+    for position in range(limit):
+        if _words(address + position * _WORD, 1) == [value]:
+            return position
+    raise ValueError
+
+
+def probe() -> tuple[int, int, int, int]:
+    """The fields of dg_torch_words in csrc/python/torch.h."""
+    shape, strides, offset = (2, 3, 5, 7, 11), (13, 17, 19, 23, 29), 1009
+    # Torch's modes must not see this, nor change it.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        floats = torch.empty(2048, dtype=torch.float32, device="cpu").as_strided(shape, strides, offset)
+        integers, storage = floats.view(torch.int32), floats.untyped_storage()
+    try:
+        pointer = _find(id(floats), floats._cdata, torch._C.TensorBase.__basicsize__ // _WORD)
+        first = _find(floats._cdata, storage._cdata, 4)
+        end = _find(floats._cdata, offset, 22) + 3  # the element count and the dtype follow it
+        data = _find(storage._cdata, storage.data_ptr(), 6)
+    except ValueError:
+        return _NOT_RECOGNISED
+    words = _words(floats._cdata, end)[first:]
+    holds_all = {len(shape), *shape, *strides} <= set(words)
+    # The lowest bits of the last word are the dtype's number.
+    tells_dtypes = words[-1] & 0xFF != _words(integers._cdata, end)[-1] & 0xFF
+    return (pointer, first, end - first, data) if holds_all and tells_dtypes else _NOT_RECOGNISED
