@@ -2,8 +2,8 @@
 
 python benchmarks/guards.py
 
-The graphed method returns its argument, so a call is the guards and little else. The peer is the cheapest check
-that Python could make by hand: reading each weight's address.
+The graphed method returns its argument, so a call is the guards and little else. The peer is the cheapest
+check that Python could make by hand: reading each weight's address.
 """
 
 import statistics

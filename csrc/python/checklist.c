@@ -14,6 +14,9 @@ static int note_change(PyDict_WatchEvent event, PyObject *dict, PyObject *key, P
 /* False if other libraries have taken all of Python's few watchers. */
 static bool watch(PyObject *dict) {
     static int watcher = -2;
+    /* Python 3.13 stores into an instance's inline values without a word to the watchers. */
+    if (PY_VERSION_HEX >= 0x030D0000 && ((PyDictObject *)dict)->ma_values)
+        return false;
     if (watcher == -2 && (watcher = PyDict_AddWatcher(note_change)) < 0)
         PyErr_Clear();
     return watcher >= 0 && PyDict_Watch(watcher, dict) == 0;

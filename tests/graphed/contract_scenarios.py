@@ -10,6 +10,7 @@ import dataclasses
 import io
 import pickle
 import random
+import tempfile
 import types
 import warnings
 from collections.abc import Callable
@@ -368,7 +369,7 @@ def the_target_raises(lib, wrap):
     yield [outcome(target, lib.randn(2), key) for key in ("two", "three", "two", "two")]
 
 
-# Whether the bad call counts as a replay depends on the device, so the wrapper that is counted comes after it.
+# Whether the bad call counts as a replay depends on the device, so another wrapper is the one counted.
 @row(19, (1, 1, 0))
 def a_replay_meets_a_bad_index(lib, wrap):
     table = lib.randn(3)
@@ -403,6 +404,16 @@ def ever_new_shapes_and_then_a_steady_one(lib, wrap):
     yield [target(lib.randn(1)) for _ in range(5)]
 
 
+@row(22, (30, 30, 30))
+def many_shapes_that_each_settle_do_not_back_off(lib, wrap):
+    def forward(self, x):
+        self.size = len(x)
+        return x * self.size
+
+    target = wrap(module(lib, forward))
+    yield [target(lib.randn(size)) for size in range(1, 31) for _ in range(3)]
+
+
 @row(22, (8, 0, 42))
 def an_attribute_that_changes_between_all_calls(lib, wrap):
     target = wrap(model := module(lib, lambda self, x: x * self.scale))
@@ -434,3 +445,13 @@ def copies_and_pickles(lib, wrap):
     ):
         duplicate[0].bias.data.add_(1)
         yield calls(lib, duplicate), type(duplicate) is type(target), target[0].bias
+
+
+@row(23, (1, 1, 0), TORCH)
+def saving_a_pretrained_model(lib, wrap):
+    target = wrap(tiny_bert())
+    yield [target(torch.randint(9, (1, 3))).last_hidden_state for _ in range(2)]
+    with tempfile.TemporaryDirectory() as folder:
+        target.save_pretrained(folder)
+        loaded = transformers.AutoModel.from_pretrained(folder)
+    yield type(loaded), list(loaded.state_dict().values())

@@ -1,8 +1,10 @@
 """Whether a new signature is worth recording, which costs several eager calls."""
 
 FREE_RECORDINGS = 8
-"""Programs that may go without a replay before recording backs off."""
-LONGEST_PAUSE = 4096
+"""How many may go without a replay before recording backs off."""
+MOST_DOUBLINGS = 12
+REPAID_BY_A_REPLAY = 3
+"""A program that proves useful pays for its own recording, and for two settling calls."""
 
 
 class BackOff:
@@ -11,15 +13,16 @@ class BackOff:
     def __init__(self, memory: int) -> None:
         self._memory = memory
         self._recent: dict[object, None] = {}
-        self._recordings = 0
-        self._last_recording = 0
+        self._debt = self._reused = self._last_recording = 0
 
     def admits(self, signature: object, clock: int, reused: int) -> bool:
         """`reused` counts the programs that have been replayed. A yes counts as a recording."""
-        excess = self._recordings - reused - FREE_RECORDINGS
+        self._debt = max(0, self._debt - REPAID_BY_A_REPLAY * (reused - self._reused))
+        self._reused = reused
+        excess = self._debt - FREE_RECORDINGS
         came_back = self._recent.pop(signature, False) is None
-        if excess < 0 or (came_back and clock - self._last_recording >= min(1 << excess, LONGEST_PAUSE)):
-            self._recordings += 1
+        if excess < 0 or (came_back and clock - self._last_recording >= 1 << excess):
+            self._debt += excess < MOST_DOUBLINGS
             self._last_recording = clock
             return True
         self._recent[signature] = None
