@@ -1,8 +1,8 @@
-"""Seeded random programs of views, in-place writes, broadcasts and layout changes, replayed against eager."""
+"""Seeded random programs of views, writes, broadcasts, aliases and branches, replayed against eager."""
 
 import pytest
 import torch
-from helpers import as_ours, as_torch, assert_close
+from helpers import as_ours, as_torch, assert_close, counts
 
 import dsgraph as dg
 
@@ -35,10 +35,26 @@ def partner(x, pool, rng):
     return rng.choice(fitting)
 
 
+def host_read(x, rng):
+    above = x > 0.1234  # no step makes this value, so rounding cannot decide
+    reads = [
+        lambda: bool(above.any()),
+        lambda: bool(x.sum() > 0.1234),
+        lambda: (above.sum() % 2).item(),
+        lambda: any(above.reshape(-1)[:1].tolist()),
+    ]
+    return int(rng.choice(reads)())
+
+
 def run(seed, library, tensors):
+    """Returns some tensors, and what it read on the host. Each read decides all the steps after it."""
     rng = Choices(seed)
-    pool = list(tensors)
-    for _ in range(14):
+    pool, path = list(tensors), []
+    branches = [rng.randrange(14) for _ in range(seed % 3)]  # a signature keeps four variants
+    for step in range(14):
+        for _ in range(branches.count(step)):
+            path.append(host_read(rng.choice(pool), rng))
+            rng.state += path[-1]
         x = rng.choice(pool[-4:] if rng.randrange(5) < 3 else pool)
         y, axis = partner(x, pool, rng), rng.randrange(max(x.ndim, 1))
         steps = [
@@ -58,7 +74,7 @@ def run(seed, library, tensors):
             lambda x=x: x.fill_(3),
         ]
         pool.append(rng.choice(steps)())
-    return pool[-5:]
+    return pool[-5:], tuple(path)
 
 
 class Choices:
@@ -75,40 +91,81 @@ class Choices:
         return options[self.randrange(len(options))]
 
 
-def inputs():
-    shared = torch.randn(3, 4, 6, dtype=torch.float64)
-    return [
-        shared[1:],
-        shared[:2, :, ::2].mT,
-        torch.randn(2, 3, 2, 2, dtype=torch.float64),
-        torch.randn(6, dtype=torch.float64),
-    ]
+class Model:
+    """Its weights join the pool, so programs read them, write them and return views of them."""
+
+    def __init__(self, seed, library):
+        torch.manual_seed(0)
+        self.seed, self.library = seed, library
+        self.matrix, self.vector = self.randn(4, 6), self.randn(6)
+        self.tied = self.matrix.T[::2]
+
+    def randn(self, *shape):
+        x = torch.randn(shape, dtype=torch.float64)
+        return x if self.library is torch else as_ours(x)
+
+    def __call__(self, tensors):
+        first, last = [self.tied, *tensors[:2], self.vector], [*tensors[2:], self.matrix]
+        return run(self.seed, self.library, first + last if self.seed % 2 else last + first)
+
+    def inputs(self, aliasing):
+        """Shapes and strides are the same whatever the aliasing, so only that tells the calls apart."""
+        shared, vector = self.randn(3, 4, 6), self.randn(6)
+        overlapping = self.randn(3, 4, 6) if aliasing == "none" else shared
+        second_vector = {
+            "same argument": vector,
+            "part of an argument": shared[2, 1],
+            "a weight": self.vector,
+            "part of a weight": self.matrix[2],
+        }.get(aliasing, self.randn(6))
+        crossed = overlapping[:2, :, ::2].transpose(1, 2)
+        return [shared[1:], crossed, self.randn(2, 3, 2, 2), vector, second_vector]
+
+
+ALIASINGS = ["none", "overlap", "same argument", "part of an argument", "a weight", "part of a weight"]
 
 
 def sharing(tensors):
     """For each pair, whether a write to the first shows in the second."""
     found = []
+    for x in tensors:
+        x.zero_()
     for written in tensors:
-        for x in tensors:
-            x.zero_()
         written.fill_(1)
         found.append([bool(x.any()) for x in tensors])
+        written.zero_()
     return found
 
 
-@pytest.mark.parametrize("library", [torch, dg], ids=["torch", "dsgraph"])
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
-def test_replay_equals_eager(library, first_seed, device):
-    def call(function, seed, values):
-        torch.manual_seed(values)
-        tensors = [x if library is torch else as_ours(x) for x in inputs()]
-        return [as_torch(x) for x in (*function(seed, library, tensors), *tensors)]
+def check_program(seed, library):
+    """Calls it until it replays, and for some seeds again with other aliasing. Its weights carry over."""
+    twin, graphed = Model(seed, library), dg.Graphed(Model(seed, library), strict=True)
+    rng, variants, calls = Choices(seed), set(), 0
 
-    for seed in range(first_seed, first_seed + (100 if device == "cpu" else 10)):  # a GPU's each compile
-        graphed = dg.Graphed(run, strict=True)
-        call(graphed, seed, 1)
-        actual, expected = call(graphed, seed, 2), call(run, seed, 2)
-        assert dg.stats(graphed).replays == 1, seed
-        assert_close(actual, expected, msg=f"seed {seed}")
-        assert [x.stride() for x in actual] == [x.stride() for x in expected], seed
-        assert sharing(actual) == sharing(expected), seed
+    def call(function, model, aliasing):
+        torch.manual_seed(calls)
+        tensors = model.inputs(aliasing)
+        results, path = function(tensors)
+        return [as_torch(x) for x in (*results, *tensors, model.matrix, model.vector)], path
+
+    for aliasing in [rng.choice(ALIASINGS) for _ in range(1 if seed % 5 else 2)]:
+        replays = dg.stats(graphed).replays
+        while dg.stats(graphed).replays == replays:
+            calls += 1
+            actual, path = call(graphed, dg.unwrap(graphed), aliasing)
+            expected, expected_path = call(twin, twin, aliasing)
+            variants.add((aliasing, path))
+            assert path == expected_path and counts(graphed) == (len(variants), calls - len(variants), 0), (
+                seed
+            )
+            assert_close(actual, expected, msg=f"seed {seed}")
+            assert [x.stride() for x in actual] == [x.stride() for x in expected], seed
+    assert sharing(actual) == sharing(expected), seed
+
+
+@pytest.mark.parametrize("library", [torch, dg], ids=["torch", "dsgraph"])
+@pytest.mark.parametrize("batch", range(6))
+def test_replay_equals_eager(library, batch, device, request):
+    quick, long = (25, 150) if device == "cpu" else (3, 9)  # a GPU's programs each compile
+    for seed in range(1000 * batch, 1000 * batch + (long if request.config.getoption("--long") else quick)):
+        check_program(seed, library)
