@@ -12,6 +12,7 @@ typedef struct {
     PyObject *on_give_up; /* (reason, message) */
     PyObject *watched;    /* a tuple of bytes: the names of C functions */
     PyObject *on_watched; /* (function), before it runs */
+    PyObject *lost[3];    /* what on_give_up raised, as from PyErr_Fetch. No op can pass that on. */
     bool running;
     Py_tracefunc outer_profiler;
     PyObject *outer_profile;
@@ -23,10 +24,19 @@ static RecordingObject *cast(PyObject *self) {
 
 static void report_giving_up(void *context, const char *reason, const char *message) {
     PyObject *handler = cast(context)->on_give_up;
+    PyObject **lost = cast(context)->lost; /* a recorder gives up only once */
     PyObject *result = handler ? PyObject_CallFunction(handler, "ss", reason, message) : Py_NewRef(Py_None);
     if (!result)
-        PyErr_WriteUnraisable(handler);
+        PyErr_Fetch(&lost[0], &lost[1], &lost[2]);
     Py_XDECREF(result);
+}
+
+static PyObject *raise_lost(RecordingObject *recording) {
+    PyObject *lost[3];
+    memcpy(lost, recording->lost, sizeof lost);
+    memset(recording->lost, 0, sizeof lost);
+    PyErr_Restore(lost[0], lost[1], lost[2]);
+    return NULL;
 }
 
 static dg_region *parse_regions(PyObject *list) {
@@ -75,6 +85,8 @@ static int recording_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(cast(self)->on_give_up);
     Py_VISIT(cast(self)->on_watched);
+    for (int i = 0; i < DG_COUNT(cast(self)->lost); i++)
+        Py_VISIT(cast(self)->lost[i]);
     return 0;
 }
 
@@ -84,6 +96,8 @@ static int recording_clear(PyObject *self) {
     Py_CLEAR(cast(self)->on_give_up);
     Py_CLEAR(cast(self)->watched);
     Py_CLEAR(cast(self)->on_watched);
+    for (int i = 0; i < DG_COUNT(cast(self)->lost); i++)
+        Py_CLEAR(cast(self)->lost[i]);
     return 0;
 }
 
@@ -130,6 +144,9 @@ static PyObject *run_method(PyObject *self, PyObject *const *args, Py_ssize_t co
     recording->outer_profiler = NULL;
     recording->running = false;
     PyErr_Restore(type, value, traceback);
+    /* Ctrl-C must reach the caller. An error only spoils the recording, so it waits for `finish`. */
+    if (recording->lost[0] && !PyErr_GivenExceptionMatches(recording->lost[0], PyExc_Exception))
+        Py_XSETREF(result, raise_lost(recording));
     return result;
 }
 
@@ -230,7 +247,9 @@ static PyObject *foreign_method(PyObject *self, PyObject *args) {
         return NULL;
     const Py_ssize_t count = PyTuple_GET_SIZE(list);
     dg_tensor *tensors = dg_zeroed(count, sizeof *tensors);
-    bool valid = tensors && num_inputs >= 0 && num_inputs <= count && count <= INT_MAX;
+    if (!tensors)
+        return PyErr_NoMemory();
+    bool valid = num_inputs >= 0 && num_inputs <= count && count <= INT_MAX;
     for (Py_ssize_t i = 0; valid && i < count; i++)
         if ((valid = dg_is_tensor(PyTuple_GET_ITEM(list, i))))
             tensors[i] = *dg_tensor_of(PyTuple_GET_ITEM(list, i));
@@ -331,7 +350,7 @@ static PyObject *finish_method(PyObject *self, PyObject *unused) {
     (void)unused;
     dg_graph graph = {.backend = &dg_cpu_backend};
     if (!dg_recorder_finish(cast(self)->recorder, &graph))
-        Py_RETURN_NONE;
+        return cast(self)->lost[0] ? raise_lost(cast(self)) : Py_NewRef(Py_None);
     if (dg_require_device(graph.backend))
         return dg_new_program(&graph, cast(self)->num_regions, dg_recorded_regions(cast(self)->recorder));
     dg_graph_clear(&graph);

@@ -1,9 +1,12 @@
 """How torch is observed: a dispatch mode for its ops, and a function mode for what that does not show."""
 
 import contextlib
+import functools
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -60,8 +63,11 @@ class _DispatchMode(TorchDispatchMode):
             if not op.is_composite or self._recorder.gave_up or any(x.is_nested for x in tensors_in(args)):
                 return self._recorder.run(op, args, kwargs)
             # Under inference_mode these arrive whole. Taking them apart makes it look as no_grad does.
-            with _dispatching(self):
+            try:
+                torch._C._push_on_torch_dispatch_stack(self)
                 return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -101,14 +107,36 @@ class _FunctionMode(TorchFunctionMode):
                 _C.unwatched(self._recorder.note_host_read, tensor)
 
 
-@contextlib.contextmanager
-def _dispatching(mode: _DispatchMode) -> Iterator[None]:
-    """Not `with mode`, which also sets flags that all threads share."""
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
+class _Stack(NamedTuple):
+    """One of this thread's stacks of modes. Not `with mode`, which also sets flags that all threads share."""
+
+    depth: Callable[[], int]
+    at: Callable[[int], Any]
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+
+    def remove(self, mode: object) -> None:
+        """Wherever it is, if it is there at all."""
+        others = []
+        while any(self.at(i) is mode for i in range(self.depth())):
+            if (top := self.pop()) is not mode:
+                others.append(top)
+        for other in reversed(others):
+            self.push(other)
+
+
+_DISPATCH_STACK = _Stack(
+    torch._C._len_torch_dispatch_stack,
+    torch._C._get_dispatch_stack_at,
+    torch._C._push_on_torch_dispatch_stack,
+    functools.partial(torch._C._pop_torch_dispatch_stack, None),
+)
+_FUNCTION_STACK = _Stack(
+    torch._C._len_torch_function_stack,
+    torch._C._get_function_stack_at,
+    torch._C._push_on_torch_function_stack,
+    torch._C._pop_torch_function_stack,
+)
 
 
 class _HiddenFromFastPaths:
@@ -120,8 +148,9 @@ class _HiddenFromFastPaths:
 
     def __init__(self) -> None:
         self._original = torch.overrides.has_torch_function
-        self._lock = threading.Lock()
-        self._users = 0
+        self._lock = threading.RLock()
+        self._threads: set[int] = set()
+        os.register_at_fork(after_in_child=self._forget_other_threads)
 
     def _has_torch_function(self, values: Any) -> bool:
         depth = torch._C._len_torch_function_stack()
@@ -133,37 +162,64 @@ class _HiddenFromFastPaths:
         finally:
             torch._C._push_on_torch_function_stack(mode)
 
-    def _count(self, change: int) -> None:
+    def _install(self) -> None:
+        wanted = self._has_torch_function if self._threads else self._original
+        vars(torch.overrides)["has_torch_function"] = wanted
+
+    def _forget_other_threads(self) -> None:
+        self._lock = threading.RLock()
+        if self._threads or torch.overrides.has_torch_function == self._has_torch_function:
+            self._threads &= {threading.get_ident()}
+            self._install()
+
+    def note_this_thread(self, *, records: bool) -> None:
         with self._lock:
-            self._users += change
-            vars(torch.overrides)["has_torch_function"] = (
-                self._has_torch_function if self._users else self._original
-            )
-
-    def __enter__(self) -> None:
-        self._count(1)
-
-    def __exit__(self, *_: object) -> None:
-        self._count(-1)
+            (self._threads.add if records else self._threads.discard)(threading.get_ident())
+            self._install()
 
 
 _HIDDEN_FROM_FAST_PATHS = _HiddenFromFastPaths()
 
 
+def _finish_interrupted_contexts(error: BaseException) -> None:
+    """Torch lifts a function mode off its stack in a generator, which Ctrl-C can leave suspended.
+
+    That would put the mode back whenever the traceback is dropped, long after we have removed it.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+
+
 def watching(recorder: "TorchRecorder", function: Callable[..., Any]) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
-        # A cast from autocast's cache would be a tensor of unknown origin.
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
+        modes = (_DISPATCH_STACK, _DispatchMode(recorder)), (_FUNCTION_STACK, _FunctionMode(recorder))
+        caches_casts, has_grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
+
+        def restore() -> None:
+            for stack, mode in modes:
+                stack.remove(mode)
+            torch._C._set_grad_enabled(has_grad)
+            torch.set_autocast_cache_enabled(caches_casts)
+            _HIDDEN_FROM_FAST_PATHS.note_this_thread(records=False)
+
+        # Ctrl-C can strike half-way through setting up or restoring, so `restore` works from any state.
         try:
-            with (
-                _HIDDEN_FROM_FAST_PATHS,
-                torch.no_grad(),
-                _dispatching(_DispatchMode(recorder)),
-                _FunctionMode(recorder),
-            ):
-                return function(*args, **kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(cached)
+            _HIDDEN_FROM_FAST_PATHS.note_this_thread(records=True)
+            torch.set_autocast_cache_enabled(False)  # a cached cast would be a tensor of unknown origin
+            torch._C._set_grad_enabled(False)
+            for stack, mode in modes:
+                stack.push(mode)
+            result = function(*args, **kwargs)
+            restore()
+        except BaseException as error:
+            try:
+                _finish_interrupted_contexts(error)
+                restore()
+            finally:
+                restore()  # Ctrl-C may come on top of the target's own error
+            raise
+        return result
 
     return watched_call
