@@ -1,0 +1,148 @@
+"""Each allocation fails in turn. The call is right or raises MemoryError, and writes at most once."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+import simulator
+from subjects import Pure, Writing, check_call, check_replays, surroundings
+
+import dsgraph as dg
+from dsgraph import _C
+from dsgraph._capture import hidden_state, self_check
+
+CUDA_ERROR_OUT_OF_MEMORY = 2
+FOREVER = 1 << 30
+
+kinds = pytest.mark.parametrize("kind", [Pure, Writing])
+phases = pytest.mark.parametrize("phase", ["capture", "replay"])
+
+
+@pytest.fixture(scope="session")
+def failing_malloc(tmp_path_factory):
+    built = tmp_path_factory.mktemp("allocator") / "failing_allocator.so"
+    source = Path(__file__).with_name("failing_allocator.c")
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", built, "-ldl"], check=True)
+    loaded = ctypes.CDLL(built)
+    assert loaded.redirect(ctypes.c_void_p(ctypes.CDLL(_C.__file__)._handle)) >= 5
+    made, first, end = (
+        ctypes.c_int64.in_dll(loaded, name) for name in ["allocations", "first_failing", "end_of_failing"]
+    )
+
+    def run(call, number, count=1):
+        made.value, first.value, end.value = 0, number, number + count
+        try:
+            return call(), made.value > number
+        finally:
+            end.value = 0
+
+    return run
+
+
+def survives(graphed, run, number):
+    """Makes a call with `run`, which fails that allocation. False if the call made too few to reach it."""
+    subject = dg.unwrap(graphed)
+    x, writes, before = subject.input(), subject.writes.item(), surroundings()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            result, reached = run(functools.partial(graphed, x), number)
+        except MemoryError:
+            reached = True
+            assert subject.writes.item() - writes in (0, subject.writes_per_call), number
+        else:
+            subject.check(result)
+            assert subject.writes.item() - writes == subject.writes_per_call, number
+        assert surroundings() == before, number
+        check_call(graphed)
+    for warning in caught:
+        assert warning.message.reason in ("limit", "capture"), (number, str(warning.message))
+    if caught:
+        dg.reset(graphed)
+    check_replays(graphed)
+    return reached
+
+
+def fail_each(subject, phase, run, step=1):
+    """Returns how many allocations the call makes."""
+    check_replays(dg.Graphed(subject))  # imports and compiles what it needs
+    for number in itertools.count(0, step):
+        graphed = dg.Graphed(subject)
+        if phase == "replay":
+            graphed(subject.input())
+        if not survives(graphed, run, number):
+            print(f"about {number} allocations")
+            return number
+
+
+@kinds
+@phases
+def test_in_the_core(library, kind, phase, failing_malloc, long):
+    step = 1 if long or phase == "replay" or (library, kind) == (dg, Pure) else 13
+    assert fail_each(kind(library), phase, failing_malloc, step) > (100 if phase == "capture" else 2)
+
+
+@phases
+def test_in_the_core_and_all_later_ones_too(phase, failing_malloc, long):
+    run = functools.partial(failing_malloc, count=FOREVER)
+    assert fail_each(Writing(dg), phase, run, 1 if long or phase == "replay" else 13) > 2
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+@kinds
+@phases
+def test_in_the_core_for_a_gpu(kind, phase, failing_malloc, long):
+    assert fail_each(kind(dg, "cuda"), phase, failing_malloc, 1 if long or phase == "replay" else 13) > 2
+
+
+@kinds
+@phases
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from closing generators
+def test_in_python(kind, phase, long, monkeypatch):
+    testcapi = pytest.importorskip("_testcapi")
+    # These two are NumPy's work, and NumPy does not check all of its small allocations.
+    monkeypatch.setattr(hidden_state, "fingerprint", lambda *_: [])
+    monkeypatch.setattr(self_check, "_agree", lambda *_: True)
+
+    def run(call, number):
+        testcapi.set_nomemory(number, number + 1)
+        try:
+            result = call()
+            # The failure is still to come only if the call made too few allocations.
+            with contextlib.suppress(MemoryError):
+                for _ in range(number + 1):
+                    bytes(100)
+                return result, True
+            return result, False
+        except SystemError as error:
+            if "_torch_" in str(error) and isinstance(error.__cause__, MemoryError):  # torch misreports it
+                raise MemoryError from error
+            raise
+        finally:
+            testcapi.remove_mem_hooks()
+
+    assert fail_each(kind(dg), phase, run, 1 if long or phase == "replay" else 53) > 5
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+@kinds
+@phases
+@pytest.mark.parametrize("failures", [1, 2], ids=["once", "also_after_emptying_the_cache"])
+def test_on_the_device(kind, phase, failures):
+    def run(call, number):
+        _C.cuda_trim()  # so that the call has to ask the driver
+        before = simulator.counts()["allocations"]
+        for _ in range(failures):
+            simulator.fail("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY, after=number)
+        try:
+            return call(), simulator.counts()["allocations"] - before > number
+        finally:
+            simulator.reset()
+
+    assert fail_each(kind(dg, "cuda"), phase, run) > 0
