@@ -14,7 +14,7 @@ KERNELS = ROOT / "cpu" / "kernels"
 
 # No fast-math: the two math flags only let loops with comparisons and square roots vectorise.
 FLAGS = [
-    "-std=c11", "-D_DEFAULT_SOURCE", "-O3", "-Wall", "-Wextra", "-fopenmp", "-fvisibility=hidden", "-fwrapv",
+    "-std=c11", "-D_DEFAULT_SOURCE", "-Wall", "-Wextra", "-fopenmp", "-fvisibility=hidden", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
     "-Wno-pass-failed",  # clang would warn of each loop that calls libm and so stays scalar
 ]  # fmt: skip
@@ -47,13 +47,13 @@ class BuildVariants(build_ext):
                 [source],
                 output_dir=str(Path(self.build_temp, folder)),
                 include_dirs=extension.include_dirs,
-                extra_postargs=FLAGS + flags,
+                extra_postargs=["-O0" if self.debug else "-O3", *FLAGS, *flags],
             )[0]
 
         jobs = [
             (source, *compilation) for source in extension.sources for compilation in compilations(source)
         ]
-        with ThreadPoolExecutor(cpu_count()) as pool:
+        with ThreadPoolExecutor(self.parallel or cpu_count()) as pool:
             objects = list(pool.map(compile_one, jobs))
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(extension.name), libraries=["dl", "m"], extra_postargs=["-fopenmp"]
