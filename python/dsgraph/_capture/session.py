@@ -75,20 +75,12 @@ class Session:
                 "unsupported", "it has both dsgraph's and torch's GPU tensors, whose streams differ"
             )
 
-    def build(
-        self, result: Any, arenas: list[_C.Tensor], max_bytes: int, on_failed_capture: Callable[[str], None]
-    ) -> _C.Replay:
-        """Raises Decline if the call cannot be replayed."""
-        kinds: list[TensorKind] = [
-            OwnTensors(self._recording),
-            *([self._torch.tensors] if self._torch else []),
-        ]
-        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
+    def _finish(self, recipe: Recipe, result: Any) -> _C.Program | None:
         try:
             if self._first.decline is None:
                 changes = zip(self._state.slots(), self._stored, slots.contents(self._state), strict=True)
                 recipe.rebuild(result, [slot for slot, old, new in changes if new is not old])
-            program = self._recording.finish()
+            return self._recording.finish()
         except RecursionError:
             raise Decline("result", "its result is nested too deeply") from None
         except MemoryError:
@@ -99,9 +91,23 @@ class Session:
             raise Decline(
                 "internal", f"building its program failed, which is a bug in dsgraph: {error}"
             ) from None
-        finally:
-            if self._first.decline is not None:
-                raise self._first.decline
+
+    def build(
+        self, result: Any, arenas: list[_C.Tensor], max_bytes: int, on_failed_capture: Callable[[str], None]
+    ) -> _C.Replay:
+        """Raises Decline if the call cannot be replayed."""
+        kinds: list[TensorKind] = [
+            OwnTensors(self._recording),
+            *([self._torch.tensors] if self._torch else []),
+        ]
+        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
+        try:
+            program = self._finish(recipe, result)
+        except Exception:  # not `finally`, which would swallow Ctrl-C
+            if self._first.decline is None:
+                raise
+        if self._first.decline is not None:
+            raise self._first.decline
         assert program is not None
         if _has_strays(kinds, recipe):
             gc.collect()  # they may only be garbage in a cycle

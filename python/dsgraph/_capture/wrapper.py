@@ -4,10 +4,10 @@ import enum
 import functools
 import inspect
 import operator
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -86,8 +86,13 @@ class Wrapper(_C.Cache):
     def __init__(self, target: Any, options: Options) -> None:
         self.target = target
         self.options = options
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
         self.reset()
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """One for each process: a forked child's copy may be held by a thread that it does not have."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def reset(self) -> None:
         with self._lock:
@@ -141,24 +146,26 @@ class Wrapper(_C.Cache):
         key = call.key()
         verdict = self._declined.get(key)
         if verdict is None and why != Miss.FAILED:
+            mismatched = len(programs.get(key, ())) if why == Miss.MISMATCHED else 0
             try:
                 _check_gradients(state, call)
                 verdict = self._unsettled_verdict(key)
                 admitted = verdict is None and self._admits(key)
                 if admitted:
-                    _check_recordable(state, call, len(programs.get(key, ())))
+                    _check_recordable(state, call, mismatched)
             except Decline as decline:
                 admitted, verdict = False, self._decline(call, decline)
             if admitted:
-                return self._record(state, call, function, args, kwargs)
+                return self._record(state, call, mismatched, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
         self.eager_calls += 1
         torch = torch_support()
         # Where we could not look, gradients may be wanted too.
         keeps_grad = verdict is not None and verdict.reason in ("grad", "unreadable")
-        with torch.inference() if torch and not keeps_grad else nullcontext():
-            return function(*args, **kwargs)
+        if torch and not keeps_grad:
+            return torch.without_grad(function, args, kwargs)
+        return function(*args, **kwargs)
 
     def _admits(self, key: bytes) -> bool:
         with self._lock:
@@ -171,6 +178,7 @@ class Wrapper(_C.Cache):
         self,
         state: _C.Snapshot,
         call: _C.Snapshot,
+        mismatched: int,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -186,7 +194,7 @@ class Wrapper(_C.Cache):
                     _report_failed_capture, self._name(), self.options.strict
                 )
                 replay = session.build(result, self.arenas, self.options.max_bytes, on_failed_capture)
-                self._keep(state, call.key(), replay)
+                self._keep(state, call.key(), replay, mismatched)
                 captured = True
             except Unsettled as decline:
                 verdict = self._count_unsettled(state, call, _Verdict.of(decline, call))
@@ -231,12 +239,14 @@ class Wrapper(_C.Cache):
             unsettled.retry_at = self.clock + (FIRST_RETRY << (unsettled.calls - SETTLING_CALLS - 1))
         return unsettled.verdict
 
-    def _keep(self, state: _C.Snapshot, key: bytes, replay: _C.Replay) -> None:
+    def _keep(self, state: _C.Snapshot, key: bytes, replay: _C.Replay, mismatched: int) -> None:
         with self._lock:
             generation = self.generation
             if generation is None or generation[0].key() != state.key():
                 return  # another thread has reset the wrapper or changed the target
             programs = generation[1]
+            if len(programs.get(key, ())) > mismatched:
+                return  # another thread has just recorded it, and a copy would use up a variant
             replay.last_used = self.clock
             programs[key] = (*programs.get(key, ()), replay)
             self._unsettled.pop(key, None)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -57,8 +56,14 @@ class TorchSupport:
         tensor.record_stream(torch.cuda.default_stream(tensor.device))
 
     @staticmethod
-    def inference() -> AbstractContextManager[Any]:
-        return torch.no_grad()
+    def without_grad(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Not `torch.no_grad()`, which Ctrl-C can leave switched on."""
+        has_grad = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            return function(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(has_grad)
 
     @staticmethod
     def global_state() -> tuple[Any, ...]:

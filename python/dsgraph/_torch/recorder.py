@@ -80,6 +80,8 @@ class TorchRecorder:
                 record(*args)
         except Decline as decline:
             self.give_up(decline.reason, decline.cause)
+        except MemoryError:
+            self.give_up("limit", "there is no memory for the recording")
         except Exception as error:
             self.give_up("internal", f"recording it failed, which is a bug in dsgraph: {error!r}")
 

@@ -53,7 +53,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _allocate_in_mode(inference: bool, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
-    with torch.inference_mode(inference):
+    with torch._C._InferenceMode(inference):  # Ctrl-C can split the Python one's __enter__ and __exit__
         return allocate()
 
 
