@@ -128,6 +128,16 @@ static dg_status run_winograd_if_finite(const dg_call *call) {
     return run_winograd(call) ? DG_OK : run_general(call);
 }
 
+/* The depthwise kernel skips the padding, but zero times an infinite weight is a NaN. */
+static dg_status run_depthwise_if_finite(const dg_call *call) {
+    const real *weights = (const real *)call->inputs[1];
+    const int64_t count = both(call->job->attrs.padding, 0) ? 0 : dg_numel(&call->job->inputs[1]);
+    int finite = 1;
+    for (int64_t i = 0; i < count; i++)
+        finite &= weights[i] * 0 == 0;
+    return finite ? run_depthwise(call) : run_general(call);
+}
+
 /* Its transforms cost as much as they save with few channels, or with few tiles to spread the filters' over.
  */
 static bool suits_winograd(const dg_job *job) {
@@ -145,16 +155,14 @@ void DG_KERNEL(prepare_conv)(dg_job *job) {
     const double pixels = (double)(s.images * s.out_height * s.out_width);
     const double work = (pixels + 8) * (double)dg_numel(&job->inputs[1]);
 
+    job->threads = threads_for_product(work);
+    job->run = run_general;
     if (job->attrs.groups == s.channels && s.filters == s.channels && s.channels >= LANES) {
         dg_want_channels_last(&job->inputs[0]);
         job->threads = threads_for_product(3 * work);
         job->scratch_bytes = depthwise_scratch_bytes(job);
-        job->run = run_depthwise;
-        return;
-    }
-    job->threads = threads_for_product(work);
-    job->run = run_general;
-    if (suits_winograd(job)) {
+        job->run = run_depthwise_if_finite;
+    } else if (suits_winograd(job)) {
         dg_want_channels_last(&job->inputs[0]);
         job->scratch_bytes = winograd_scratch_bytes(job);
         job->run = run_winograd_if_finite;

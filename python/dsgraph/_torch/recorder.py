@@ -162,13 +162,15 @@ class TorchRecorder:
         # Torch's own waits would not report our fault flags, so a bad index has to fail as torch's does.
         self._recording.follow_rules(on_gpu and gpu.allows_tf32(op), self.tensors.on_gpu)
         try:
-            return lowering.lower(op.name, shadow_args, shadow_kwargs)
+            return lowering.lower(op.name, shadow_args, shadow_kwargs, on_gpu=on_gpu)
         finally:
             self._recording.follow_rules(False, False)
 
     def _lower(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
         is_uniform = op.base_name in _UNIFORM or op.name == "fill.Scalar"
         if (is_uniform or op.base_name in _UNINITIALISED) and "out" not in kwargs:
+            if not is_uniform:  # the program gives zeros, and the self-check compares them with these
+                result.untyped_storage().fill_(0)
             # Torch's first element is the value, converted as torch converts it.
             first = self.tensors.literal(result.as_strided((), ())) if is_uniform and result.numel() else None
             value = _C.zeros((), dtype=DTYPES[result.dtype]) if first is None else first

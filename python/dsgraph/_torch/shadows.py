@@ -185,6 +185,8 @@ class Shadows:
         if tensor.numel() * tensor.itemsize == storage.nbytes() and is_dense(tensor.shape, tensor.stride()):
             whole = self._made[storage] = self._recording.symbolic(tensor.shape, tensor.stride(), value.dtype)
             self._recording.define(whole, value)
+        elif tensor.numel() and _C.may_repeat(tensor.shape, tensor.stride()):
+            raise Decline("unsupported", "it makes a new tensor whose elements share memory")
         else:
             if not isinstance(self._made.get(storage), _C.Tensor):
                 self._add_blank(tensor)

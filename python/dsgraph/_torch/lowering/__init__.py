@@ -4,17 +4,19 @@ from typing import Any
 
 from dsgraph._C import Tensor
 from dsgraph._torch.lowering import elementwise, layers, structure
-from dsgraph._torch.lowering.rules import RULES
+from dsgraph._torch.lowering.rules import DEVICE_DEPENDENT, RULES
 
 __all__ = ["elementwise", "layers", "lower", "structure"]
 
 
-def lower(name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def lower(name: str, args: list[Any], kwargs: dict[str, Any], *, on_gpu: bool) -> Tensor | None:
     """The op's first result, or None if torch has to run it.
 
     Torch has accepted these arguments, so an error only means that our function does not take them.
     """
     rule = RULES.get(name)
+    if name in DEVICE_DEPENDENT:
+        kwargs = {**kwargs, "on_gpu": on_gpu}
     try:
         return rule(*args, **kwargs) if rule else None
     except (TypeError, ValueError, IndexError, OverflowError):

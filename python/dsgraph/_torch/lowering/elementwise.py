@@ -12,6 +12,7 @@ from dsgraph._torch.shadows import DTYPES
 from dsgraph.nn import functional as F
 
 _RANGES = {_C.uint8: range(256), _C.int32: range(-(2**31), 2**31)}
+_WIDE = (_C.float32, _C.float64)
 
 
 def _binary(name: str, a: Any, b: Any, **options: Any) -> Tensor | None:
@@ -24,24 +25,80 @@ def _binary(name: str, a: Any, b: Any, **options: Any) -> Tensor | None:
     return result
 
 
+def _half_type(a: Any, b: Any) -> _C.dtype | None:
+    """The dtype that the two promote to, if that is a half type."""
+    if not any(isinstance(x, Tensor) and x.dtype in F._HALVES for x in (a, b)):
+        return None
+    dtype: _C.dtype = (a * b).dtype
+    return dtype if dtype in F._HALVES else None
+
+
+def _as(dtype: _C.dtype, value: Any) -> Tensor:
+    """Converts as torch converts an operand: out of range, a float overflows and an integer wraps."""
+    if not isinstance(value, Tensor):
+        value = _C.full((), value, dtype=_C.float64 if isinstance(value, float) else _C.int64)
+    result: Tensor = value.to(dtype)
+    return result
+
+
+def _add(name: str, a: Any, b: Any, alpha: float = 1, *, on_gpu: bool) -> Tensor | None:
+    if alpha != 1:
+        dtype = (a * b).dtype
+        if dtype is not _C.float32 and dtype.is_floating_point:
+            return None
+        # Torch fuses the multiplication, so the product neither rounds nor overflows. Nor does it in float64.
+        exact = _C.float64 if dtype is _C.float32 else dtype
+        a, b, factor = (_as(dtype, value).to(exact) for value in (a, b, alpha))
+        return _as(dtype, getattr(a, name)(b * factor))
+    if not on_gpu and (half := _half_type(a, b)):  # only a GPU keeps a scalar in float32
+        a, b = _as(half, a), _as(half, b)
+    return _binary(name, a, b) if isinstance(a, Tensor) else a - b
+
+
+@rule("rsub.Scalar rsub.Tensor", by_device=True)
+def _rsub(x: Tensor, other: Any, alpha: float = 1, *, on_gpu: bool) -> Tensor | None:
+    return _add("sub", other, x, alpha, on_gpu=on_gpu)
+
+
+def _scale(name: str, a: Any, b: Any, *, on_gpu: bool) -> Tensor | None:
+    """A CPU keeps only the second operand in float32."""
+    if not on_gpu and (half := _half_type(a, b)):
+        a = _as(half, a)
+    return _binary(name, a, b)
+
+
+@rule("div.Tensor_mode div.Scalar_mode", by_device=True)
+def _divide(a: Any, b: Any, *, rounding_mode: str | None, on_gpu: bool) -> Tensor | None:
+    if rounding_mode is None:
+        return _scale("div", a, b, on_gpu=on_gpu)
+    # In a half type, where torch rounds depends on the operands' shapes, and it moves a quotient by one.
+    return None if _half_type(a, b) else _binary("div", a, b, rounding_mode=rounding_mode)
+
+
+@rule("pow.Tensor_Tensor pow.Tensor_Scalar pow.Tensor pow.Scalar", by_device=True)
+def _power(a: Any, b: Any, *, on_gpu: bool) -> Tensor | None:
+    # Here alone torch does not take a square root, which differs at -0.0 and -inf.
+    if not on_gpu and isinstance(b, float) and abs(b) == 0.5 and a.dtype is _C.float16:
+        b = _as(a.dtype, b)
+    return _binary("pow", a, b)
+
+
 for _name in """neg abs round floor ceil reciprocal exp log sqrt rsqrt sin cos tanh sigmoid erf relu
     logical_not logical_and logical_or logical_xor bitwise_not maximum minimum""".split():
     rule(_name)(getattr(_C, _name))
-for _name in "add sub mul div remainder eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split():
+for _name in ("add", "sub"):
+    rule(f"{_name}.Tensor {_name}.Scalar", by_device=True)(functools.partial(_add, _name))
+for _name in ("mul", "div"):
+    rule(f"{_name}.Tensor {_name}.Scalar", by_device=True)(functools.partial(_scale, _name))
+for _name in "remainder eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split():
     rule(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_binary, _name))
-rule("div.Tensor_mode div.Scalar_mode")(functools.partial(_binary, "div"))
-rule("floor_divide floor_divide.Tensor floor_divide.Scalar")(functools.partial(_binary, "floor_divide"))
-rule("pow.Tensor_Tensor pow.Tensor_Scalar pow.Tensor pow.Scalar")(functools.partial(_binary, "pow"))
+rule("floor_divide floor_divide.Tensor floor_divide.Scalar", by_device=True)(
+    functools.partial(_divide, rounding_mode="floor")
+)
 rule("gelu")(F.gelu)
 rule("silu")(F.silu)
 rule("where.self")(_C.where)
 rule("clamp clamp.Tensor clamp_min clamp_min.Tensor")(_C.clamp)
-
-
-@rule("rsub.Scalar rsub.Tensor")
-def _rsub(x: Tensor, other: Any, alpha: float = 1) -> Tensor:
-    result: Tensor = other - (x if alpha == 1 else x * alpha)
-    return result
 
 
 @rule("clamp_max clamp_max.Tensor")
@@ -75,10 +132,12 @@ def _isnan(x: Tensor) -> Tensor:
 
 
 @rule("masked_fill.Scalar masked_fill.Tensor")
-def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _C.where(
-        mask, value.to(x.dtype) if isinstance(value, Tensor) else _C.full((), value, dtype=x.dtype), x
-    )
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor | None:
+    if not isinstance(value, Tensor):
+        return _C.where(mask, _C.full((), value, dtype=x.dtype), x)
+    # Torch raises if the value does not fit, which another call's might not.
+    fits = value.dtype in (x.dtype, _C.bool) or (x.dtype in _WIDE and value.dtype is not _C.float64)
+    return _C.where(mask, value.to(x.dtype), x) if fits else None
 
 
 @rule("_to_copy clone")

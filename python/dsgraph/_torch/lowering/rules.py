@@ -9,13 +9,17 @@ Rule = Callable[..., Tensor | None]
 _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+DEVICE_DEPENDENT: set[str] = set()
+"""The rules that are also given `on_gpu`, because torch's CPU and GPU kernels compute differently."""
 
 
-def rule(names: str) -> Callable[[_R], _R]:
+def rule(names: str, *, by_device: bool = False) -> Callable[[_R], _R]:
     """`names` are separated by spaces; one with no overload is the default."""
 
     def register(function: _R) -> _R:
-        RULES.update({name if "." in name else f"{name}.default": function for name in names.split()})
+        overloads = [name if "." in name else f"{name}.default" for name in names.split()]
+        RULES.update(dict.fromkeys(overloads, function))
+        DEVICE_DEPENDENT.update(overloads if by_device else ())
         return function
 
     return register

@@ -25,7 +25,11 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 
 @rule("mean mean.dim")
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return x.mean(dim, keepdim, dtype=DTYPES.get(dtype))
+    """Unlike a sum, it does not round its input to a half `dtype` first."""
+    wanted = DTYPES.get(dtype, x.dtype)
+    if wanted in F._HALVES and wanted is not x.dtype:
+        return x.mean(dim, keepdim, dtype=_C.float32).to(wanted)
+    return x.mean(dim, keepdim, dtype=wanted)
 
 
 @rule("cumsum")
@@ -61,14 +65,19 @@ def _pad(x: Tensor, amounts: Sequence[int], value: float = 0) -> Tensor:
     return F.pad(x, amounts, value=value)
 
 
+def _any_empty(*tensors: Tensor | None) -> bool:
+    """Whether torch checks indices that pick nothing differs from op to op."""
+    return any(tensor is not None and tensor.numel() == 0 for tensor in tensors)
+
+
 @rule("embedding")
-def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return F.embedding(indices, weight)
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
+    return None if _any_empty(weight) else F.embedding(indices, weight)
 
 
 @rule("index_select")
-def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return select(x, range(x.ndim)[dim], index.flatten())
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    return None if _any_empty(x) else select(x, range(x.ndim)[dim], index.flatten())
 
 
 @rule("gather")
@@ -77,5 +86,5 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) ->
 
 
 @rule("index.Tensor")
-def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    return take(x, indices)
+def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    return None if _any_empty(x, *indices) else take(x, indices)

@@ -1,0 +1,124 @@
+"""Every lowering rule agrees with torch, or leaves the case to it."""
+
+import functools
+import random
+
+import pytest
+import torch
+from differential import REPLAYED, assert_within, replay
+from rule_cases import CASES, SUMMING, Operand
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from dsgraph._torch.lowering.rules import RULES
+
+GPU_ONLY = {"cudnn_batch_norm.default", "_thnn_fused_gru_cell.default"}
+"""Covered by tests/cuda/test_foreign_graphs.py."""
+ELEMENT_TOLERANCES = {
+    torch.float64: (1e-12, 1e-12), torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5),
+}
+"""Relative and absolute. They are torch's defaults, tightened for float64."""
+SUM_TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def compare_elements(actual, expected):
+    assert_within(actual, expected, *ELEMENT_TOLERANCES.get(expected.dtype, (0, 0)))
+
+
+def compare_sums(actual, expected):
+    """A sum's error follows its terms, for which the largest result stands in."""
+    tolerance = SUM_TOLERANCES.get(expected.dtype, 0)
+    scale = max(1, expected.double().nan_to_num(0, 0, 0).abs().max().item())
+    assert_within(actual, expected, 0, tolerance * scale)
+
+
+def forms_of(name):
+    """The overloads that use this rule: the plain one, the in-place one, or both."""
+    base, overload = name.split(".")
+    packets = (getattr(torch.ops.aten, base + suffix, None) for suffix in ("", "_"))
+    return [getattr(packet, overload) for packet in packets if packet and overload in packet.overloads()]
+
+
+def filled(case, kinds):
+    leaves, structure = tree_flatten(case)
+    kinds = iter(kinds)
+    return tree_unflatten([x.tensor(next(kinds)) if isinstance(x, Operand) else x for x in leaves], structure)
+
+
+def value_sets(case, sums):
+    """To record on, and then to replay on."""
+    count = sum(isinstance(leaf, Operand) for leaf in tree_leaves(case))
+    kinds = [["plain"] * count] * 2
+    kinds += [["spoilt" if i == spoilt else "plain" for i in range(count)] for spoilt in range(count)]
+    kinds += [] if sums else [["extreme"] * count] * 2
+    return [filled(case, each) for each in kinds]
+
+
+def caller(op):
+    return lambda *args, **kwargs: op(*args, **kwargs)
+
+
+def contiguous(op, *args, **kwargs):
+    """Batch norm folds its statistics into a scale and a shift only if all is contiguous."""
+    return op(*tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), **kwargs)
+
+
+def unvectorised(op, x, divisor):
+    """Torch's vector loop gives a NaN for a remainder if the quotient overflows. Its scalar loop is right."""
+    dtype = torch.result_type(x, divisor)
+    spread = x.new_zeros(*x.shape, 2, dtype=dtype)[..., 0].copy_(x)
+    result = op(spread, divisor.to(dtype) if isinstance(divisor, torch.Tensor) else divisor)
+    return result.to(x.dtype) if op._schema.is_mutable else result
+
+
+def without_onednn(op, *args, **kwargs):
+    """Some of oneDNN's kernels skip the padding, where torch's own multiply it by the weights."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        return op(*args, **kwargs)
+
+
+def affine_apart(op, x, weight, bias, *args):
+    """See test_infinite_weight_in_group_norm."""
+    shape = (-1, 1, 1)
+    result = op(x.double(), None, None, *args)[0] * (1 if weight is None else weight.view(shape))
+    return (result + (0 if bias is None else bias.view(shape))).to(x.dtype)
+
+
+REFERENCES = {
+    "native_batch_norm": [contiguous],
+    "_batch_norm_no_update": [contiguous],
+    "_native_batch_norm_legit_no_training": [contiguous],
+    "remainder": [unvectorised],
+    "convolution": [without_onednn],
+    "native_group_norm": [affine_apart],
+}
+"""Other ways to have torch run an op, for those whose kernels disagree about NaNs and infinities."""
+
+
+def test_every_rule_has_cases():
+    assert set(CASES) == set(RULES) - GPU_ONLY
+
+
+@pytest.mark.parametrize("name", sorted(CASES))
+def test_rule(name, request, monkeypatch):
+    results, rule = [], RULES[name]
+    monkeypatch.setitem(RULES, name, lambda *args, **kwargs: results.append(rule(*args, **kwargs)) or results[-1])
+    compare = compare_sums if name in SUMMING else compare_elements
+    wanted, lowered, failures = 100 if request.config.getoption("--long") else 20, 0, []
+    for seed in range(wanted * 10):
+        random.seed(f"{name} {seed}")
+        torch.default_generator.manual_seed(seed)
+        op, case = random.choice(forms_of(name)), CASES[name]()
+        references = [functools.partial(f, op) for f in REFERENCES.get(name.partition(".")[0], ())]
+        results.clear()
+        try:
+            with random.choice([torch.no_grad, torch.inference_mode])():
+                outcome, stats = replay(caller(op), *value_sets(case, name in SUMMING), compare_values=compare, references=references)
+            assert outcome in (None, REPLAYED, "raised, as eager does", "declined: unsupported"), outcome
+        except AssertionError as error:
+            failures.append(f"seed {seed}: {op}{case}: {' '.join(str(error).split())}")
+            continue
+        lowered += outcome == REPLAYED and any(result is not None for result in results)
+        if lowered == wanted:
+            break
+    assert not failures, "\n".join(failures)
+    assert lowered >= wanted // 2, "too few cases reached the rule"
