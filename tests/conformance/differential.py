@@ -44,9 +44,8 @@ def assert_within(actual, expected, rtol, atol):
         wrong = ~torch.isclose(actual.to(wide), expected.to(wide), rtol, atol, equal_nan=True)
     else:
         wrong = actual != expected
-    assert not wrong.any(), (
-        f"{int(wrong.sum())} of {wrong.numel()} differ: {actual[wrong][:3].tolist()} for {expected[wrong][:3].tolist()}"
-    )
+    got, wanted = actual[wrong], expected[wrong]
+    assert not wrong.any(), f"{got.numel()} elements differ: {got[:3].tolist()} for {wanted[:3].tolist()}"
 
 
 def _call(function, arguments):
@@ -66,7 +65,9 @@ def _form(tensor, neighbours):
         return tensor.shape, tensor.dtype, tensor.layout
     memory = tensor.untyped_storage()._cdata
     shares = [
-        i for i, x in enumerate(neighbours) if x.numel() and is_plain(x) and x.untyped_storage()._cdata == memory
+        i
+        for i, x in enumerate(neighbours)
+        if x.numel() and is_plain(x) and x.untyped_storage()._cdata == memory
     ]
     return tensor.shape, tensor.dtype, tensor.stride(), shares if tensor.numel() else []
 
@@ -90,42 +91,46 @@ def _compare(actual, expected, compare_values):
             compare_values(a, b)
 
 
-def _matches(actual, expected, reference, compare_values):
-    """Whether `actual` has the first result of `reference`, and all else as `expected` has it."""
-    try:
-        first = tree_leaves(actual[0])[0]
-        _compare(actual, expected, lambda a, b: compare_values(a, tree_leaves(reference[0])[0] if a is first else b))
-    except AssertionError:
-        return False
-    return True
+def _kinds(tensor):
+    """0 where it is finite, and a number each for NaN and the two infinities."""
+    return tensor.isnan() + 2 * tensor.isposinf() + 3 * tensor.isneginf()
+
+
+def _amend(actual, expected, references, arguments):
+    """Where the first results differ in which elements are NaN or infinite, a reference may settle it."""
+    if not references or isinstance(actual[0], Exception) or isinstance(expected[0], Exception):
+        return
+    got, wanted = tree_leaves(actual[0])[0], tree_leaves(expected[0])[0]
+    for reference in references:
+        if got.shape != wanted.shape or not (disputed := _kinds(got) != _kinds(wanted)).any():
+            return
+        args, kwargs = copied(arguments)
+        wanted[disputed] = tree_leaves(reference(*args, **kwargs))[0].to(wanted.dtype)[disputed]
 
 
 def replay(function, recorded, *others, compare_values, references=()):
-    """Takes (args, kwargs) pairs. Returns what became of the first of `others`, and the wrapper's stats.
+    """Takes (args, kwargs) pairs. Returns what became of the first of `others`.
 
     That is REPLAYED or why not, or None if eager itself rejects the recorded arguments. Where torch's own
-    kernels disagree, `references` are the other ways to run it, and one of them may match in eager's place.
+    kernels disagree about NaNs and infinities, `references` are the other ways to have it run the function.
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         expected = _call(function, recorded)
         if isinstance(expected[0], Exception):
-            return None, None
+            return None
         graphed = dg.Graphed(function)
         _compare(_call(graphed, recorded), expected, compare_values)
         outcomes = []
         for arguments in others:
             before, expected = dg.stats(graphed).replays, _call(function, arguments)
             actual = _call(graphed, arguments)
-            try:
-                _compare(actual, expected, compare_values)
-            except AssertionError:
-                if not any(_matches(actual, expected, _call(f, arguments), compare_values) for f in references):
-                    raise
+            _amend(actual, expected, references, arguments)
+            _compare(actual, expected, compare_values)
             if isinstance(expected[0], Exception):
                 outcomes.append("raised, as eager does")
             else:
                 outcomes.append(REPLAYED if dg.stats(graphed).replays > before else "recorded again")
     declines = [warning.message for warning in caught if warning.category is dg.EagerWarning]
     assert not [decline for decline in declines if decline.reason in OUR_FAULTS], str(declines[0])
-    return f"declined: {declines[0].reason}" if declines else outcomes[0], dg.stats(graphed)
+    return f"declined: {declines[0].reason}" if declines else outcomes[0]

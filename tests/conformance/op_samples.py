@@ -116,7 +116,7 @@ def run(ops, long):
         for label, functions, mode, recorded, other in cases_of(op, long):
             try:
                 with mode():  # a sample that broadcasts or promotes its input does not work in place
-                    tries = (replay(f, recorded, other, compare_values=compare)[0] for f in functions)
+                    tries = (replay(f, recorded, other, compare_values=compare) for f in functions)
                     outcome = next(filter(None, tries), None)
             except AssertionError as error:
                 outcome = "failed"

@@ -10,7 +10,25 @@ from dsgraph._torch.shadows import DTYPES
 
 FLOATS = [dtype for dtype in DTYPES if dtype.is_floating_point]
 NUMBERS = [
-    *(True, False, 0, 1, -1, 2, 3, -7, 255, 300, 2049, 70000, 2**24 + 1, 2**31, 2**53 + 1, 2**63 - 1, -(2**63)),
+    *(
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        3,
+        -7,
+        255,
+        300,
+        2049,
+        70000,
+        2**24 + 1,
+        2**31,
+        2**53 + 1,
+        2**63 - 1,
+        -(2**63),
+    ),
     *(0.0, -0.0, 0.1, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 2.5, 3.0, 1e-9, 1e6, 1e-50, 1e50),
     *(math.inf, -math.inf, math.nan),
 ]
@@ -59,7 +77,7 @@ class Operand:
         return values
 
     def tensor(self, kind):
-        """`kind` is "plain", "extreme" (all elements) or "spoilt" (one NaN or infinity, or large integers)."""
+        """`kind` is "plain", "extreme" (throughout) or "spoilt" (one NaN or infinity; large integers)."""
         shape, rank = self.shape, len(self.shape)
         if self.layout == "expanded" and rank and shape[0]:
             return self._values(kind, shape[1:]).view(shape[1:]).expand(shape)
@@ -77,7 +95,9 @@ def one_of(*values):
 
 def tensor(shape=None, dtype=None, between=None):
     layout = one_of("dense", "dense", "permuted", "permuted", "gaps", "expanded")
-    return Operand(one_of(*SHAPES) if shape is None else tuple(shape), dtype or one_of(*DTYPES), layout, between)
+    return Operand(
+        one_of(*SHAPES) if shape is None else tuple(shape), dtype or one_of(*DTYPES), layout, between
+    )
 
 
 def real(shape=None):
@@ -167,16 +187,15 @@ case("leaky_relu", lambda: call(real(), number()))
 case("hardtanh", lambda: call(one_of(real(), tensor()), one_of(-1, number()), one_of(6, number())))
 
 _BINARY = "mul div remainder floor_divide eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor pow"
-case(
-    overloads(_BINARY, "Tensor"),
-    lambda: call(*operands()),
-)
+case(overloads(_BINARY, "Tensor"), lambda: call(*operands()))
 case(
     """logical_and logical_or logical_xor maximum minimum floor_divide pow.Tensor_Tensor clamp_min.Tensor
     clamp_max.Tensor copy""",
     lambda: call(*operands()),
 )
-case(f"{overloads(_BINARY, 'Scalar')} pow.Tensor_Scalar clamp_min clamp_max", lambda: call(tensor(), number()))
+case(
+    f"{overloads(_BINARY, 'Scalar')} pow.Tensor_Scalar clamp_min clamp_max", lambda: call(tensor(), number())
+)
 case("pow.Scalar", lambda: one_of(call(number(), tensor()), call(tensor(), number())))
 case("mul.Tensor div.Tensor floor_divide", lambda: call(*operands(numbers=True)))
 case(

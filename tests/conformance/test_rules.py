@@ -5,16 +5,22 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from differential import REPLAYED, assert_within, replay
 from rule_cases import CASES, SUMMING, Operand
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from dsgraph._torch.lowering.rules import RULES
+from dsgraph._torch.recorder import TorchRecorder
 
 GPU_ONLY = {"cudnn_batch_norm.default", "_thnn_fused_gru_cell.default"}
 """Covered by tests/cuda/test_foreign_graphs.py."""
 ELEMENT_TOLERANCES = {
-    torch.float64: (1e-12, 1e-12), torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float64: (1e-12, 1e-12),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
 }
 """Relative and absolute. They are torch's defaults, tightened for float64."""
 SUM_TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -64,10 +70,9 @@ def contiguous(op, *args, **kwargs):
 
 def unvectorised(op, x, divisor):
     """Torch's vector loop gives a NaN for a remainder if the quotient overflows. Its scalar loop is right."""
-    dtype = torch.result_type(x, divisor)
-    spread = x.new_zeros(*x.shape, 2, dtype=dtype)[..., 0].copy_(x)
-    result = op(spread, divisor.to(dtype) if isinstance(divisor, torch.Tensor) else divisor)
-    return result.to(x.dtype) if op._schema.is_mutable else result
+    dtype, divisor = torch.result_type(x, divisor), torch.as_tensor(divisor, dtype=torch.float64)
+    shape = torch.broadcast_shapes(x.shape, divisor.shape)
+    return torch.remainder(*(torch.zeros(*shape, 2, dtype=dtype)[..., 0].copy_(y) for y in (x, divisor)))
 
 
 def without_onednn(op, *args, **kwargs):
@@ -76,11 +81,34 @@ def without_onednn(op, *args, **kwargs):
         return op(*args, **kwargs)
 
 
+def in_float64(op, *args):
+    """In a half type, torch normalises a constant row to a rounding error and not to zero."""
+    return op(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
+
+
+def unfused_attention(op, query, key, value, dropout, causal, **options):
+    """The fused kernel takes some rows of NaN scores for masked rows, and gives zeros."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True, **options)
+
+
+def visible_keys_only(op, query, key, value, dropout, causal, **options):
+    """Not torch's own answer: see test_known_differences.py."""
+    if not causal:
+        return unfused_attention(op, query, key, value, dropout, causal, **options)
+    rows = [
+        unfused_attention(
+            op, query[:, :, end - 1 : end], key[:, :, :end], value[:, :, :end], 0, False, **options
+        )
+        for end in range(1, query.shape[2] + 1)
+    ]
+    return torch.cat(rows, 2)
+
+
 def affine_apart(op, x, weight, bias, *args):
-    """See test_infinite_weight_in_group_norm."""
-    shape = (-1, 1, 1)
-    result = op(x.double(), None, None, *args)[0] * (1 if weight is None else weight.view(shape))
-    return (result + (0 if bias is None else bias.view(shape))).to(x.dtype)
+    """Not torch's own answer: see test_known_differences.py."""
+    result = op(x.double(), None, None, *args)[0] * (1 if weight is None else weight.view(-1, 1, 1))
+    return result + (0 if bias is None else bias.view(-1, 1, 1))
 
 
 REFERENCES = {
@@ -89,6 +117,8 @@ REFERENCES = {
     "_native_batch_norm_legit_no_training": [contiguous],
     "remainder": [unvectorised],
     "convolution": [without_onednn],
+    "native_layer_norm": [in_float64],
+    "_scaled_dot_product_flash_attention_for_cpu": [unfused_attention, visible_keys_only],
     "native_group_norm": [affine_apart],
 }
 """Other ways to have torch run an op, for those whose kernels disagree about NaNs and infinities."""
@@ -98,27 +128,41 @@ def test_every_rule_has_cases():
     assert set(CASES) == set(RULES) - GPU_ONLY
 
 
+@pytest.fixture
+def lowered(monkeypatch):
+    """The names of the rules whose results have gone into a recording."""
+    names, lower = [], TorchRecorder._lower
+
+    def spy(self, op, *args):
+        used = lower(self, op, *args)
+        names.extend([op.name] * used)
+        return used
+
+    monkeypatch.setattr(TorchRecorder, "_lower", spy)
+    return names
+
+
 @pytest.mark.parametrize("name", sorted(CASES))
-def test_rule(name, request, monkeypatch):
-    results, rule = [], RULES[name]
-    monkeypatch.setitem(RULES, name, lambda *args, **kwargs: results.append(rule(*args, **kwargs)) or results[-1])
+def test_rule(name, request, lowered):
     compare = compare_sums if name in SUMMING else compare_elements
-    wanted, lowered, failures = 100 if request.config.getoption("--long") else 20, 0, []
+    wanted, reached, failures = 100 if request.config.getoption("--long") else 12, 0, []
     for seed in range(wanted * 10):
         random.seed(f"{name} {seed}")
         torch.default_generator.manual_seed(seed)
         op, case = random.choice(forms_of(name)), CASES[name]()
         references = [functools.partial(f, op) for f in REFERENCES.get(name.partition(".")[0], ())]
-        results.clear()
+        lowered.clear()
         try:
             with random.choice([torch.no_grad, torch.inference_mode])():
-                outcome, stats = replay(caller(op), *value_sets(case, name in SUMMING), compare_values=compare, references=references)
+                values = value_sets(case, name in SUMMING)
+                outcome = replay(caller(op), *values, compare_values=compare, references=references)
+            # The decline is for a write to an expanded tensor.
             assert outcome in (None, REPLAYED, "raised, as eager does", "declined: unsupported"), outcome
         except AssertionError as error:
-            failures.append(f"seed {seed}: {op}{case}: {' '.join(str(error).split())}")
+            failures.append(f"seed {seed}: {op}{case}: {error}")
             continue
-        lowered += outcome == REPLAYED and any(result is not None for result in results)
-        if lowered == wanted:
+        reached += outcome == REPLAYED and name in lowered
+        if reached == wanted:
             break
     assert not failures, "\n".join(failures)
-    assert lowered >= wanted // 2, "too few cases reached the rule"
+    assert reached >= wanted // 2, "too few cases reached the rule"

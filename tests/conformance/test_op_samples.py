@@ -1,0 +1,23 @@
+"""Torch's own operator samples, replayed on other values than the recorded ones."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from differential import REPLAYED
+
+
+def test_op_db(request):
+    """The share is of all the drawn samples that eager accepts, whether or not their op can be replayed."""
+    program = [sys.executable, Path(__file__).with_name("op_samples.py")]
+    done = subprocess.run(
+        program + ["--long"] * request.config.getoption("--long"), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert not report["failures"], "\n".join(report["failures"])
+    assert len(report["not run"]) < 0.02 * report["ops"], report["not run"]  # those only for GPUs
+    totals = {outcome: sum(ops.values()) for outcome, ops in report["outcomes"].items()}
+    print(totals)
+    assert totals[REPLAYED] >= 0.9 * sum(totals.values()), totals
