@@ -48,7 +48,7 @@ def assert_within(actual, expected, rtol, atol):
     assert not wrong.any(), f"{got.numel()} elements differ: {got[:3].tolist()} for {wanted[:3].tolist()}"
 
 
-def _call(function, arguments):
+def call(function, arguments):
     """The result or the exception, the arguments afterwards, and the generator's state afterwards."""
     args, kwargs = copied(arguments)
     torch.default_generator.manual_seed(0)
@@ -116,15 +116,15 @@ def replay(function, recorded, *others, compare_values, references=()):
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        expected = _call(function, recorded)
+        expected = call(function, recorded)
         if isinstance(expected[0], Exception):
             return None
         graphed = dg.Graphed(function)
-        _compare(_call(graphed, recorded), expected, compare_values)
+        _compare(call(graphed, recorded), expected, compare_values)
         outcomes = []
         for arguments in others:
-            before, expected = dg.stats(graphed).replays, _call(function, arguments)
-            actual = _call(graphed, arguments)
+            before, expected = dg.stats(graphed).replays, call(function, arguments)
+            actual = call(graphed, arguments)
             _amend(actual, expected, references, arguments)
             _compare(actual, expected, compare_values)
             if isinstance(expected[0], Exception):

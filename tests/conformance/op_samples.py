@@ -13,7 +13,7 @@ import warnings
 
 import numpy as np
 import torch
-from differential import copied, is_plain, replay, tensors_in
+from differential import REPLAYED, call, copied, is_plain, replay, tensors_in
 from torch.testing._internal import common_methods_invocations as catalogue
 from torch.utils._pytree import tree_map_only
 
@@ -21,6 +21,7 @@ from dsgraph._torch.shadows import DTYPES
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """Relative to an element plus a typical one, since a sum's error follows its terms and not its result."""
+HALVES = (torch.float16, torch.bfloat16)
 UNINITIALISED = set(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_".split()
 )
@@ -102,6 +103,22 @@ def cases_of(op, long):
             yield label, [op.inplace_variant, op.op] if in_place else [op.op], mode, *pair
 
 
+def is_nearer_than_eager(function, recorded, other):
+    """For a half type, in which eager's own rounding error can pass the tolerance. Float64 is the judge."""
+    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype in HALVES else x, other)
+    exact = [x for x in tensors_in(call(function, wide)[0]) if x.dtype is torch.float64]
+
+    def compare(actual, expected):
+        errors = [((actual - x).norm(), (expected - x).norm()) for x in exact if x.shape == actual.shape]
+        if not (actual.dtype in HALVES and len(errors) == 1 and errors[0][0] <= errors[0][1]):
+            compare_values(actual, expected)
+
+    try:
+        return replay(function, recorded, other, compare_values=compare) == REPLAYED
+    except AssertionError:
+        return False
+
+
 def has_other_values(recorded, other):
     pairs = zip(tensors_in(recorded), tensors_in(other), strict=True)
     return any(is_plain(a) and not torch.equal(a, b) for a, b in pairs)
@@ -119,8 +136,10 @@ def run(ops, long):
                     tries = (replay(f, recorded, other, compare_values=compare) for f in functions)
                     outcome = next(filter(None, tries), None)
             except AssertionError as error:
-                outcome = "failed"
-                failures.append(f"{label}: {str(error)[:500]}")
+                with mode():
+                    nearer = len(functions) == 1 and is_nearer_than_eager(functions[0], recorded, other)
+                outcome = "nearer than eager to float64" if nearer else "failed"
+                failures += [] if nearer else [f"{label}: {str(error)[:500]}"]
             if outcome is None:
                 rejected += 1
             else:

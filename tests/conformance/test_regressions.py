@@ -74,3 +74,9 @@ def test_foreign_step_sees_one_image_as_channels_last():
     spoilt[0, 0, 0, 0] = inf  # torch's kernel for planar images gives a NaN
     outcome = replay(mean, ((x,), {}), ((spoilt,), {}), compare_values=lambda a, b: assert_within(a, b, 0, 0))
     assert outcome == REPLAYED
+
+
+def test_recorded_call_resolves_a_lazy_conjugate(inference):
+    call = (torch.randn(4, 5),), {}
+    outcome = replay(torch.fft.hfft2, call, call, compare_values=torch.testing.assert_close)
+    assert outcome == "declined: unsupported"

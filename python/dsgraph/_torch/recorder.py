@@ -30,6 +30,7 @@ _UNIFORM = frozenset(
     scalar_tensor""".split()
 )
 _MOST_FOLDED_ELEMENTS = 1 << 22
+_KEYS, _excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
@@ -103,7 +104,9 @@ class TorchRecorder:
         """Runs an op that is not made of others, and records it."""
         watched = [] if op.is_aten or self.gave_up else [(x, x.clone()) for x in tensors_in((args, kwargs))]
         try:
-            result = _C.unrecorded(op.overload, *args, **kwargs)
+            # A dispatch mode runs with these keys off, and kernels would then ignore a lazy conj or neg.
+            with _excluding(_KEYS.Conjugate, False), _excluding(_KEYS.Negative, False):
+                result = _C.unrecorded(op.overload, *args, **kwargs)
         except BaseException:
             # The target may catch this and carry on, along a path that other values would not take.
             self.give_up("unsupported", f"{op.name} failed on the values that it was given")
