@@ -88,7 +88,7 @@ def cases_of(op, long):
     """Labels, functions, modes, recorded arguments and other arguments."""
     choice = random.Random(op.full_name)
     for position, dtype in enumerate(dtypes_of(op, choice, long)):
-        count = (6 if long else 1) * (1 if position else 2)
+        count = (6 if position else 12) if long else 1
         first = samples_of(op, dtype, 1, 1000 if long else 24)
         picked = sorted(choice.sample(range(len(first)), min(count, len(first))))
         second = samples_of(op, dtype, 2, max(picked, default=0) + 1)

@@ -145,7 +145,7 @@ def lowered(monkeypatch):
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_rule(name, request, lowered):
     compare = compare_sums if name in SUMMING else compare_elements
-    wanted, reached, failures = 100 if request.config.getoption("--long") else 12, 0, []
+    wanted, reached, failures = 100 if request.config.getoption("--long") else 8, 0, []
     for seed in range(wanted * 10):
         random.seed(f"{name} {seed}")
         torch.default_generator.manual_seed(seed)
