@@ -30,6 +30,7 @@ _UNIFORM = frozenset(
     scalar_tensor""".split()
 )
 _MOST_FOLDED_ELEMENTS = 1 << 22
+_KEYS, _excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
@@ -105,7 +106,9 @@ class TorchRecorder:
         """Runs an op that is not made of others, and records it."""
         watched = [] if op.is_aten or self.gave_up else [(x, x.clone()) for x in tensors_in((args, kwargs))]
         try:
-            result = _C.unrecorded(op.overload, *args, **kwargs)
+            # A dispatch mode runs with these keys off, and kernels would then ignore a lazy conj or neg.
+            with _excluding(_KEYS.Conjugate, False), _excluding(_KEYS.Negative, False):
+                result = _C.unrecorded(op.overload, *args, **kwargs)
         except BaseException:
             # The target may catch this and carry on, along a path that other values would not take.
             self.give_up("unsupported", f"{op.name} failed on the values that it was given")
@@ -164,13 +167,15 @@ class TorchRecorder:
         # Torch's own waits would not report our fault flags, so a bad index has to fail as torch's does.
         self._recording.follow_rules(on_gpu and gpu.allows_tf32(op), self.tensors.on_gpu)
         try:
-            return lowering.lower(op.name, shadow_args, shadow_kwargs)
+            return lowering.lower(op.name, shadow_args, shadow_kwargs, on_gpu=on_gpu)
         finally:
             self._recording.follow_rules(False, False)
 
     def _lower(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
         is_uniform = op.base_name in _UNIFORM or op.name == "fill.Scalar"
         if (is_uniform or op.base_name in _UNINITIALISED) and "out" not in kwargs:
+            if not is_uniform:  # the program gives zeros, and the self-check compares them with these
+                result.untyped_storage().fill_(0)
             # Torch's first element is the value, converted as torch converts it.
             first = self.tensors.literal(result.as_strided((), ())) if is_uniform and result.numel() else None
             value = _C.zeros((), dtype=DTYPES[result.dtype]) if first is None else first

@@ -1,0 +1,136 @@
+"""Records a function on one set of values, calls it on others, and compares each call with eager's."""
+
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import dsgraph as dg
+
+REPLAYED = "replayed"
+OUR_FAULTS = ("self-check", "internal")
+"""Declines that would hide a wrong kernel."""
+
+
+def tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_plain(tensor):
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def copied(arguments):
+    """In new memory, with the same strides, offsets and aliasing."""
+    storages, tensors = {}, {}
+
+    def copy(x):
+        if not is_plain(x) or x.is_conj() or x.is_neg():
+            return x.clone()
+        if id(x) not in tensors:
+            storage = x.untyped_storage()
+            fresh = storages.setdefault(storage._cdata, storage.clone())
+            tensors[id(x)] = x.new_empty(0).set_(fresh, x.storage_offset(), x.shape, x.stride())
+        return tensors[id(x)]
+
+    return tree_map_only(torch.Tensor, copy, arguments)
+
+
+def assert_within(actual, expected, rtol, atol):
+    """NaNs and infinities have to match. Integers are compared exactly."""
+    inexact = expected.is_floating_point() or expected.is_complex()
+    if inexact:
+        wide = torch.complex128 if expected.is_complex() else torch.float64
+        wrong = ~torch.isclose(actual.to(wide), expected.to(wide), rtol, atol, equal_nan=True)
+    else:
+        wrong = actual != expected
+    got, wanted = actual[wrong], expected[wrong]
+    assert not wrong.any(), f"{got.numel()} elements differ: {got[:3].tolist()} for {wanted[:3].tolist()}"
+
+
+def call(function, arguments):
+    """The result or the exception, the arguments afterwards, and the generator's state afterwards."""
+    args, kwargs = copied(arguments)
+    torch.default_generator.manual_seed(0)
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        result = error
+    return result, tensors_in((args, kwargs)), torch.default_generator.get_state()
+
+
+def _form(tensor, neighbours):
+    """All but the values. `neighbours` are the tensors that it might share memory with."""
+    if not is_plain(tensor):
+        return tensor.shape, tensor.dtype, tensor.layout
+    memory = tensor.untyped_storage()._cdata
+    shares = [
+        i
+        for i, x in enumerate(neighbours)
+        if x.numel() and is_plain(x) and x.untyped_storage()._cdata == memory
+    ]
+    return tensor.shape, tensor.dtype, tensor.stride(), shares if tensor.numel() else []
+
+
+def _compare(actual, expected, compare_values):
+    (got, got_inputs, got_state), (wanted, wanted_inputs, wanted_state) = actual, expected
+    assert type(got) is type(wanted), f"gave {got!r:.80} for {wanted!r:.120}"
+    if isinstance(wanted, Exception):
+        return
+    assert torch.equal(got_state, wanted_state), "left the generator in another state"
+    got, wanted = [*tree_leaves(got), *got_inputs], [*tree_leaves(wanted), *wanted_inputs]
+    assert len(got) == len(wanted)
+    neighbours = tensors_in(got), tensors_in(wanted)
+    for a, b in zip(got, wanted, strict=True):
+        if not isinstance(b, torch.Tensor):
+            assert type(a) is type(b) and repr(a) == repr(b), f"gave {a!r} for {b!r}"
+            continue
+        forms = _form(a, neighbours[0]), _form(b, neighbours[1])
+        assert forms[0] == forms[1], f"gave {forms[0]} for {forms[1]}"
+        if b.is_complex() or not is_plain(b) or not torch.equal(a, b):
+            compare_values(a, b)
+
+
+def _kinds(tensor):
+    """0 where it is finite, and a number each for NaN and the two infinities."""
+    return tensor.isnan() + 2 * tensor.isposinf() + 3 * tensor.isneginf()
+
+
+def _amend(actual, expected, references, arguments):
+    """Where the first results differ in which elements are NaN or infinite, a reference may settle it."""
+    if not references or isinstance(actual[0], Exception) or isinstance(expected[0], Exception):
+        return
+    got, wanted = tree_leaves(actual[0])[0], tree_leaves(expected[0])[0]
+    for reference in references:
+        if got.shape != wanted.shape or not (disputed := _kinds(got) != _kinds(wanted)).any():
+            return
+        args, kwargs = copied(arguments)
+        wanted[disputed] = tree_leaves(reference(*args, **kwargs))[0].to(wanted.dtype)[disputed]
+
+
+def replay(function, recorded, *others, compare_values, references=()):
+    """Takes (args, kwargs) pairs. Returns what became of the first of `others`.
+
+    That is REPLAYED or why not, or None if eager itself rejects the recorded arguments. Where torch's own
+    kernels disagree about NaNs and infinities, `references` are the other ways to have it run the function.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        expected = call(function, recorded)
+        if isinstance(expected[0], Exception):
+            return None
+        graphed = dg.Graphed(function)
+        _compare(call(graphed, recorded), expected, compare_values)
+        outcomes = []
+        for arguments in others:
+            before, expected = dg.stats(graphed).replays, call(function, arguments)
+            actual = call(graphed, arguments)
+            _amend(actual, expected, references, arguments)
+            _compare(actual, expected, compare_values)
+            if isinstance(expected[0], Exception):
+                outcomes.append("raised, as eager does")
+            else:
+                outcomes.append(REPLAYED if dg.stats(graphed).replays > before else "recorded again")
+    declines = [warning.message for warning in caught if warning.category is dg.EagerWarning]
+    assert not [decline for decline in declines if decline.reason in OUR_FAULTS], str(declines[0])
+    return f"declined: {declines[0].reason}" if declines else outcomes[0]
