@@ -104,9 +104,19 @@ static PyObject *store_in(const char *op, PyObject *self, PyObject *result) {
 
 /* ---- The methods that come from the op table ---- */
 
+/* In the dtype of the sum, so that a narrow `other` does not wrap. */
+static PyObject *scaled_term(const char *op, PyObject *self, PyObject *other, PyObject *alpha) {
+    PyObject *term = dg_as_tensor(op, other);
+    if (term && dg_kind_of(dg_layout_of(term).dtype) != DG_FLOATS)
+        Py_SETREF(term, dg_cast(term, promoted(2, (operand[]){{.tensor = self}, {.tensor = term}})));
+    Py_XSETREF(term, binary(DG_OP_MUL, term, alpha));
+    return term;
+}
+
 static PyObject *scaled(dg_op op, PyObject *self, PyObject *other, PyObject *alpha) {
-    PyObject *result = dg_is_tensor(other) || dg_is_array(other) ? binary(DG_OP_MUL, other, alpha)
-                                                                 : PyNumber_Multiply(other, alpha);
+    PyObject *result = dg_is_tensor(other) || dg_is_array(other)
+                           ? scaled_term(dg_ops[op].name, self, other, alpha)
+                           : PyNumber_Multiply(other, alpha);
     Py_XSETREF(result, binary(op, self, result));
     return result;
 }

@@ -189,3 +189,7 @@ def test_repr():
     assert repr(dg.tensor(3)) == "tensor(3)"
     assert repr(dg.zeros(0, 2)) == "tensor([], shape=(0, 2))"
     assert len(repr(randn(500, 500))) < 600
+
+
+def test_alpha_scales_after_promotion():
+    assert dg.tensor([0]).sub(dg.tensor([200], dtype=dg.uint8), alpha=2).tolist() == [-400]

@@ -34,11 +34,13 @@ def _lies_as(tensor: torch.Tensor | _C.Tensor, strides: tuple[int, ...]) -> bool
 
 def _as_recorded(operand: _C.Tensor, on_cpu: bool, strides: tuple[int, ...]) -> torch.Tensor:
     """In a GPU's program every value lies there. Torch's GPU kernels are also particular about strides."""
-    if operand.device == "cpu":
-        return as_torch(operand)
-    tensor = as_torch(operand.cpu() if on_cpu else operand)
-    if _lies_as(tensor, strides):
+    tensor = as_torch(operand.cpu() if on_cpu and operand.device != "cpu" else operand)
+    if tensor.stride() == strides:
+        return tensor
+    if _lies_as(tensor, strides):  # torch tells a memory format by the strides of size-1 dimensions too
         return tensor.as_strided(tensor.shape, strides)
+    if operand.device == "cpu":
+        return tensor
     distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
     if not tensor.numel() or _C.may_repeat(distinct.shape, strides):
         return tensor
