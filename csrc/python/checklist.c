@@ -43,6 +43,8 @@ static bool add(dg_checklist *list, const dg_guard *guard) {
     if (guard->kind == DG_GUARD_DICT)
         return add_word(list, &((PyDictObject *)object)->ma_version_tag, guard->version);
 #endif
+    if (guard->kind == DG_GUARD_GLOBAL)
+        return DG_APPEND(list->globals, *guard);
     if (guard->kind == DG_GUARD_FIELD)
         return add_word(list, guard->field, (uintptr_t)guard->expected);
     if (guard->kind == DG_GUARD_LIST && PyTuple_GET_SIZE(guard->expected) == 0)
@@ -72,15 +74,15 @@ static int by_subject(const void *left, const void *right) {
 }
 
 static void drop_repeats(dg_checklist *list) {
-    dg_guard *guards = list->others.items;
-    if (list->others.count < 2)
+    dg_guard *guards = list->globals.items;
+    if (list->globals.count < 2)
         return;
-    qsort(guards, (size_t)list->others.count, sizeof *guards, by_subject);
+    qsort(guards, (size_t)list->globals.count, sizeof *guards, by_subject);
     int64_t kept = 1;
-    for (int64_t i = 1; i < list->others.count; i++)
+    for (int64_t i = 1; i < list->globals.count; i++)
         if (by_subject(&guards[i], &guards[kept - 1]) != 0 || guards[i].expected != guards[kept - 1].expected)
             guards[kept++] = guards[i];
-    list->others.count = kept;
+    list->globals.count = kept;
 }
 
 int dg_checklist_fill(dg_checklist *list, const dg_guard *guards, int64_t count) {
@@ -96,6 +98,18 @@ int dg_checklist_fill(dg_checklist *list, const dg_guard *guards, int64_t count)
     return 0;
 }
 
+static bool globals_hold(dg_checklist *list) {
+    uint64_t versions = 0;
+#if PY_VERSION_HEX < 0x030C0000 /* versions only grow, so their sum changes if any does */
+    for (int64_t i = 0; i < list->globals.count; i++)
+        versions += ((PyDictObject *)list->globals.items[i].object)->ma_version_tag;
+#endif
+    const bool hold = (versions && versions == list->versions_seen) ||
+                      dg_first_broken_guard(list->globals.items, list->globals.count) == list->globals.count;
+    list->versions_seen = hold ? versions : 0;
+    return hold;
+}
+
 bool dg_checklist_holds(dg_checklist *list) {
     uintptr_t differences = 0; /* no branch, so that many reads are in flight */
     for (int64_t i = 0; i < list->words.count; i++) {
@@ -103,7 +117,8 @@ bool dg_checklist_holds(dg_checklist *list) {
         memcpy(&word, list->words.items[i].address, sizeof word);
         differences |= word ^ list->words.items[i].expected;
     }
-    if (differences || dg_first_broken_guard(list->others.items, list->others.count) < list->others.count)
+    if (differences || !globals_hold(list) ||
+        dg_first_broken_guard(list->others.items, list->others.count) < list->others.count)
         return false;
     if (list->changes_seen != dict_changes &&
         dg_first_broken_guard(list->watched.items, list->watched.count) < list->watched.count)
@@ -115,6 +130,7 @@ bool dg_checklist_holds(dg_checklist *list) {
 void dg_checklist_clear(dg_checklist *list) {
     free(list->words.items);
     free(list->others.items);
+    free(list->globals.items);
     free(list->watched.items);
     *list = (dg_checklist){0};
 }

@@ -13,6 +13,8 @@ typedef struct {
 typedef struct {
     DG_LIST(dg_word_guard) words; /* by address, so that memory is read in order */
     DG_LIST(dg_guard) others;
+    DG_LIST(dg_guard) globals;
+    uint64_t versions_seen;    /* of their modules' dicts, when they last held */
     DG_LIST(dg_guard) watched; /* dicts that Python tells us about */
     uint64_t changes_seen;     /* how many such changes there had been when they last held */
 } dg_checklist;

@@ -85,16 +85,30 @@ void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *pr
                           at->count <= DG_COUNT(print->words);
     if (!(print->tensor = possible ? follow(object, at->pointer) : NULL))
         return;
+    print->object = object;
     memcpy(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t));
     print->data = follow(print->tensor, at->first)[at->data];
 }
 
 /* Each pointer is followed only once it has been found unchanged. */
-bool dg_matches_print(PyObject *object, const dg_torch_print *print) {
+static bool matches(const dg_torch_print *print) {
     const dg_torch_words *at = &torch.words;
-    return print->tensor && follow(object, at->pointer) == print->tensor &&
+    return print->tensor && follow(print->object, at->pointer) == print->tensor &&
            memcmp(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t)) == 0 &&
-           follow(print->tensor, at->first)[at->data] == print->data;
+           follow(print->words, 0)[at->data] == print->data;
+}
+
+int64_t dg_matching_prints(const dg_torch_print *prints, int64_t count) {
+    enum { AHEAD = 6, LINE = 8 }; /* these lie all over the heap */
+    int64_t i = 0;
+    for (; i < count && matches(&prints[i]); i++) {
+        const dg_torch_print *next = &prints[dg_min(i + AHEAD, count - 1)];
+        __builtin_prefetch(next->object);
+        __builtin_prefetch(follow(next->words, 0));
+        for (int word = 0; next->tensor && word < torch.words.first + torch.words.count + LINE; word += LINE)
+            __builtin_prefetch(next->tensor + word);
+    }
+    return i;
 }
 
 PyObject *dg_memory_owner(PyObject *object) {

@@ -25,12 +25,13 @@ typedef struct {
 
 /* A copy of those words. */
 typedef struct {
+    const PyObject *object;  /* borrowed */
     const uintptr_t *tensor; /* the TensorImpl; NULL if there is no copy */
-    uintptr_t data, words[24];
+    uintptr_t data, words[21];
 } dg_torch_print;
 void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *print);
-/* True only if the tensor is certainly as it was. */
-bool dg_matches_print(PyObject *object, const dg_torch_print *print);
+/* How many, from the first, are of tensors that are certainly as they were. */
+int64_t dg_matching_prints(const dg_torch_print *prints, int64_t count);
 
 /* An object that keeps a readable tensor's present memory alive, even if another thread rebinds its data. */
 PyObject *dg_memory_owner(PyObject *object);
@@ -39,7 +40,8 @@ PyObject *dg_memory_owner(PyObject *object);
 enum { DG_REQUIRES_GRAD = 1, DG_NEGATED = 2 };
 int dg_torch_flags(PyObject *tensor);
 
-/* A tuple of functions of no arguments, whose results are part of every key. Borrowed; NULL without torch. */
+/* A tuple of functions of no arguments, whose results are part of every key. A tuple among them is a
+ * gate and more of the same, which count only if the gate gives true. Borrowed; NULL without torch. */
 PyObject *dg_torch_switches(void);
 
 /* Torch's current stream on a CUDA device. Returns -1 with an exception set. */

@@ -90,15 +90,35 @@ static uint64_t switch_token(PyObject *value) {
     return PyLong_CheckExact(value) ? PyLong_AsUnsignedLongLongMask(value) : (uintptr_t)value;
 }
 
+/* Returns the truth of the function's result, or -1. Only a true one is in the key, so a gate that opens on
+ * switches that are all off changes nothing. */
+static int read_switch(dg_walk *walk, PyObject *function, bool is_gate) {
+    PyObject *value = PyObject_CallNoArgs(function);
+    const int truth = value ? PyObject_IsTrue(value) : -1;
+    const bool failed =
+        truth > 0 && !is_gate &&
+        (dg_add_token(walk, (uintptr_t)function) < 0 || dg_add_token(walk, switch_token(value)) < 0);
+    Py_XDECREF(value);
+    return failed ? -1 : truth;
+}
+
+static int read_switches(dg_walk *walk, PyObject *switches, Py_ssize_t first) {
+    for (Py_ssize_t i = first; i < PyTuple_GET_SIZE(switches); i++) {
+        PyObject *item = PyTuple_GET_ITEM(switches, i);
+        const bool gated = PyTuple_Check(item) && PyTuple_GET_SIZE(item) > 0;
+        const int truth = read_switch(walk, gated ? PyTuple_GET_ITEM(item, 0) : item, gated);
+        if (truth < 0 || (gated && truth && read_switches(walk, item, 1) < 0))
+            return -1;
+    }
+    return 0;
+}
+
 static int add_switches(dg_walk *walk) {
     PyObject *switches = dg_torch_switches();
-    int status = dg_add_token(walk, (uint64_t)dg_cpu_threads() << 8 | (uint64_t)dg_cpu_isa());
-    for (Py_ssize_t i = 0; status == 0 && switches && i < PyTuple_GET_SIZE(switches); i++) {
-        PyObject *value = PyObject_CallNoArgs(PyTuple_GET_ITEM(switches, i));
-        status = value ? dg_add_token(walk, switch_token(value)) : -1;
-        Py_XDECREF(value);
-    }
-    return status;
+    if (switches && read_switches(walk, switches, 0) < 0)
+        return -1;
+    /* A small number, and so the end of the switches. */
+    return dg_add_token(walk, (uint64_t)dg_cpu_threads() << 8 | (uint64_t)dg_cpu_isa());
 }
 
 /* In order of name. Picking the next smallest each time is quadratic, in a handful. */
@@ -186,10 +206,11 @@ bool dg_walk_holds(dg_walk *walk) {
                      : dg_first_broken_guard(walk->guards.items, walk->guards.count) == walk->guards.count;
     const bool has_prints = walk->prints && !walk->training; /* they do not show requires_grad */
     for (int64_t i = 0; holds && i < walk->tensors.count; i++) {
+        if (has_prints &&
+            (i += dg_matching_prints(walk->prints + i, walk->tensors.count - i)) == walk->tensors.count)
+            break;
         const dg_found_tensor *tensor = &walk->tensors.items[i];
         PyObject *object = walk->objects.items[tensor->object];
-        if (has_prints && dg_matches_print(object, &walk->prints[i]))
-            continue;
         if ((holds = dg_tensor_holds(walk, tensor)) && has_prints)
             dg_take_print(object, &tensor->memory.layout, &walk->prints[i]);
     }

@@ -363,7 +363,7 @@ def connect_torch(
     parameter_type: type,
     device_type: type,
     exchange: object,
-    switches: tuple[Callable[[], object], ...],
+    switches: tuple[Any, ...],
     mark_written: Callable[[Any], object],
     words: tuple[int, int, int, int],
     /,

@@ -60,10 +60,13 @@ static uintptr_t dynamic_entry(const struct link_map *library, int64_t tag) {
     return entry->d_tag == tag ? entry->d_un.d_ptr : 0;
 }
 
+// NOLINTBEGIN(performance-no-int-to-ptr): ELF gives addresses as integers
 static int redirect_table(const struct link_map *library, int64_t table_tag, int64_t size_tag) {
     const Elf64_Rela *table = (const Elf64_Rela *)dynamic_entry(library, table_tag);
     const Elf64_Sym *symbols = (const Elf64_Sym *)dynamic_entry(library, DT_SYMTAB);
     const char *names = (const char *)dynamic_entry(library, DT_STRTAB);
+    if (!table || !symbols || !names)
+        return 0;
     int count = 0;
     for (size_t i = 0; i < dynamic_entry(library, size_tag) / sizeof *table; i++) {
         const char *name = names + symbols[ELF64_R_SYM(table[i].r_info)].st_name;
@@ -78,6 +81,7 @@ static int redirect_table(const struct link_map *library, int64_t table_tag, int
     }
     return count;
 }
+// NOLINTEND(performance-no-int-to-ptr)
 
 /* `handle` is dlopen's. Returns how many imports were redirected. */
 int redirect(void *handle) {

@@ -12,7 +12,7 @@ from dsgraph._errors import Decline
 from dsgraph._torch import gpu, hooks, layout_probe, shadows
 from dsgraph._torch.recorder import TorchRecorder
 
-_SWITCHES: tuple[Callable[[], object], ...] = (
+_SWITCHES = (
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     torch.get_default_dtype,
@@ -20,14 +20,14 @@ _SWITCHES: tuple[Callable[[], object], ...] = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     torch._C._get_flash_sdp_enabled,
     torch._C._get_math_sdp_enabled,
-    torch.backends.mha.get_fastpath_enabled,
+    functools.partial(vars(torch.backends.mha).__getitem__, "_is_fastpath_enabled"),
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch._C._is_tracing,
-    hooks.is_collecting,
-    *gpu.switches(),
+    hooks.SWITCHES,
+    gpu.SWITCHES,
 )
-"""Global settings that can change what a call does. Their values are part of every key."""
+"""Global settings that can change what a call does. Every call reads them: see dg_torch_switches."""
 
 
 class TorchSupport:

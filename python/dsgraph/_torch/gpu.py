@@ -59,25 +59,19 @@ def is_capturing() -> bool:
     return torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing()
 
 
-def _device_state() -> int:
-    """Asking for the device would start CUDA, which a forked child could then not use."""
-    return 2 * torch._C._cuda_getDevice() + is_capturing() if torch.cuda._initialized else 0
-
-
-def switches() -> tuple[Callable[[], object], ...]:
-    if torch.version.cuda is None:
-        return ()
-    return (
-        _device_state,
-        functools.partial(torch.is_autocast_enabled, "cuda"),
-        functools.partial(torch.get_autocast_dtype, "cuda"),
-        functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-        functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
-        torch._C._get_cudnn_enabled,
-        torch._C._get_mem_efficient_sdp_enabled,
-        torch._C._get_cudnn_sdp_enabled,
-    )
-
+SWITCHES = (
+    # Asking for the device any sooner would start CUDA, which a forked child could then not use.
+    functools.partial(vars(torch.cuda).__getitem__, "_initialized"),
+    getattr(torch._C, "_cuda_getDevice", None),
+    getattr(torch._C, "_cuda_isCurrentStreamCapturing", None),
+    functools.partial(torch.is_autocast_enabled, "cuda"),
+    functools.partial(torch.get_autocast_dtype, "cuda"),
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+)
 
 _capture_lock = threading.RLock()
 """The collector's switch and torch's generators are the whole process's."""

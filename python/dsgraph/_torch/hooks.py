@@ -1,5 +1,6 @@
 """Forward hooks have to fire on every call, unless all that they do can be recorded."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,12 @@ def global_hooks() -> tuple[Any, ...]:
 
 
 def is_collecting() -> bool:
-    """Whether a transformers model outside the target is gathering its layers' outputs. Part of every key."""
+    """Whether a transformers model outside the target is gathering its layers' outputs."""
     collector = getattr(sys.modules.get(_COLLECTOR_MODULE), "_active_collector", None)
     return collector is not None and bool(collector.get())
+
+
+SWITCHES = (functools.partial(sys.modules.__contains__, _COLLECTOR_MODULE), is_collecting)
 
 
 def _is_pure(hook: Callable[..., Any]) -> bool:
