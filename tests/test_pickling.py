@@ -1,5 +1,6 @@
 """Pickles, which later releases have to go on reading."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -49,3 +50,16 @@ def test_damaged_data_is_refused():
     load, parts, _ = dg.ones(3).__reduce__()
     with pytest.raises(ValueError, match="11 bytes"):
         load(*parts[:-1], parts[-1][:-1])
+
+
+@dg.Graphed
+def decorated(x):
+    return x + 1
+
+
+def test_a_decorated_function_and_a_target_that_holds_its_wrapper():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    model = dg.nn.ReLU()
+    model.wrappers = [graphed := dg.Graphed(model)]
+    for duplicate in (copy.deepcopy(graphed), pickle.loads(pickle.dumps(graphed))):
+        assert duplicate.wrappers[0] is duplicate is not graphed

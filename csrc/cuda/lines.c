@@ -66,7 +66,7 @@ static lines lines_along(const dg_array *x, const char *fold, int64_t axes, bool
         if (!(axes >> order.axes[i].axis & 1))
             continue;
         reduced |= 1U << i;
-        for (; in_sequence && (!(axes >> axis & 1) || x->layout.shape[axis] == 1);)
+        while (in_sequence && (!(axes >> axis & 1) || x->layout.shape[axis] == 1))
             axis++;
         if (in_sequence)
             order.axes[i] = (struct dg_order_axis){axis, x->layout.shape[axis], 1};

@@ -126,6 +126,8 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"problem", T_STRING, offsetof(SnapshotObject, walk.problem), READONLY,
      "Why no recording can use it, or None."},
+    {"num_given", T_LONGLONG, offsetof(SnapshotObject, walk.num_given), READONLY,
+     "How many of a call's tensors the caller gave. The rest were in slots."},
     {"training", T_BOOL, offsetof(SnapshotObject, walk.training), READONLY,
      "Whether some module is in training mode."},
     {0},

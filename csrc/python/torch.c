@@ -87,7 +87,7 @@ void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *pr
         return;
     print->object = object;
     memcpy(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t));
-    print->data = follow(print->tensor, at->first)[at->data];
+    memcpy(print->data, follow(print->words, 0) + at->data, sizeof print->data);
 }
 
 /* Each pointer is followed only once it has been found unchanged. */
@@ -95,7 +95,7 @@ static bool matches(const dg_torch_print *print) {
     const dg_torch_words *at = &torch.words;
     return print->tensor && follow(print->object, at->pointer) == print->tensor &&
            memcmp(print->words, print->tensor + at->first, (size_t)at->count * sizeof(uintptr_t)) == 0 &&
-           follow(print->words, 0)[at->data] == print->data;
+           memcmp(print->data, follow(print->words, 0) + at->data, sizeof print->data) == 0;
 }
 
 int64_t dg_matching_prints(const dg_torch_print *prints, int64_t count) {

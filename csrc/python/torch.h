@@ -27,7 +27,8 @@ typedef struct {
 typedef struct {
     const PyObject *object;  /* borrowed */
     const uintptr_t *tensor; /* the TensorImpl; NULL if there is no copy */
-    uintptr_t data, words[21];
+    uintptr_t data[3];       /* the address, and its deleter and context, which show a copy-on-write clone */
+    uintptr_t words[21];
 } dg_torch_print;
 void dg_take_print(PyObject *object, const dg_layout *layout, dg_torch_print *print);
 /* How many, from the first, are of tensors that are certainly as they were. */

@@ -151,6 +151,7 @@ static int walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyOb
             return -1;
     if (keywords && add_keywords(walk, args + count, keywords) < 0)
         return -1;
+    walk->num_given = walk->tensors.count;
     for (int64_t i = 0; i < state->slots.count; i++) {
         PyObject *stored = PyDict_GetItem(state->slots.items[i].dict, state->slots.items[i].key);
         if (dg_walk_object(walk, stored ? stored : Py_None) < 0)

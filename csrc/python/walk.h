@@ -41,6 +41,7 @@ typedef struct dg_walk {
     DG_LIST(PyObject *) pinned; /* owned: those whose addresses are in the key */
     DG_LIST(int64_t) opaque;    /* indices into `objects` of those with state that we cannot see */
     DG_LIST(dg_found_tensor) tensors;
+    int64_t num_given;          /* of a call's tensors, those that come before the slots' */
     DG_LIST(dg_extent) extents; /* of the tensors that are not empty, by address */
     DG_LIST(dg_guard) guards;
     dg_checklist checklist; /* the state's guards again */

@@ -7,7 +7,7 @@
 #include "python/graphed.h"
 
 enum { MOST_DEPTH = 256, MOST_TOKENS = 1 << 22, MOST_ARRAY_BYTES = 1 << 20 };
-enum { TOKEN_ABSENT, TOKEN_SEEN, TOKEN_IDENTITY, TOKEN_UNREADABLE, TOKEN_SLOT };
+enum { TOKEN_ABSENT, TOKEN_SEEN, TOKEN_IDENTITY, TOKEN_UNREADABLE, TOKEN_SLOT, TOKEN_IN_STATE };
 
 static struct {
     PyObject *training;
@@ -84,6 +84,11 @@ static int32_t *slot_for(const dg_walk *walk, const PyObject *object) {
         if (!*entry || walk->objects.items[*entry - 1] == object)
             return entry;
     }
+}
+
+/* For an object of a call: its index among the state's plus one, or 0. */
+static int32_t place_in_state(const dg_walk *walk, const PyObject *object) {
+    return walk->state && walk->state->seen.size ? *slot_for(walk->state, object) : 0;
 }
 
 /* Returns 1 if the object is new and now last in `objects`, and 0 if the key now refers back to it. */
@@ -331,7 +336,7 @@ static int visit_with_walk(PyObject *object, void *walk) {
  * which way an op got it. */
 static bool is_callers_generator(const dg_walk *walk, PyObject *object) {
     return walk->state && strcmp(Py_TYPE(object)->tp_name, "torch._C.Generator") == 0 &&
-           !(walk->state->seen.size && *slot_for(walk->state, object));
+           !place_in_state(walk, object);
 }
 
 /* The part of an object that a class written in C holds. */
@@ -425,6 +430,11 @@ static int walk_any(dg_walk *walk, PyObject *object) {
     const int is_new = remember(walk, object);
     if (is_new <= 0)
         return is_new;
+    /* A write through the argument then shows in the state. Tensors are keyed by how they overlap it. */
+    if (!is_tensor && place_in_state(walk, object)) {
+        TRY(dg_add_token(walk, TOKEN_IN_STATE));
+        TRY(dg_add_token(walk, (uint64_t)place_in_state(walk, object)));
+    }
     if (was_value)
         return walk_instance_dict(walk, object);
     if (is_tensor || dg_is_array(object))

@@ -43,7 +43,7 @@ def load_graphed(target: Any, options: dict[str, Any], method: str | None) -> An
     return graphed if method is None else getattr(graphed, method)
 
 
-def reduce_graphed(graphed: _C.Graphed, protocol: int = 0) -> tuple[Any, ...]:
+def reduce_graphed(graphed: _C.Graphed) -> tuple[Any, ...]:
     """Programs are not stored."""
     wrapper, method = wrapper_of(graphed)
     return load_graphed, (wrapper.target, dataclasses.asdict(wrapper.options), method)

@@ -134,6 +134,16 @@ def structures_in_and_out_and_written(lib, wrap):
         yield type(result), type(result.content), result.content, box.content["log"]
 
 
+@row(5, (2, 2, 0))
+def an_argument_that_the_target_also_holds(lib, wrap):
+    def forward(self, x, given):
+        given["y"] = x * 2
+        return self.held.pop("y", x) * 1
+
+    target = wrap(model := module(lib, forward, held={}))
+    yield [target(lib.randn(2), given) for given in ({}, {}, model.held, model.held)]
+
+
 # ---- The target's state ----
 
 
@@ -356,6 +366,19 @@ def gradients_flow_when_they_are_asked_for(lib, wrap):
         yield x.grad, model[0].weight.grad
 
 
+@row(18, (1, 1, 4), TORCH, declines="grad")
+def an_argument_that_requires_grad_and_has_been_stored(lib, wrap):
+    def forward(self, x):
+        self.last = x
+        return x * 2
+
+    with torch.inference_mode(False), torch.enable_grad():
+        target, x = wrap(module(lib, forward)), lib.randn(2, 4).requires_grad_()
+        yield calls(lib, target, 4)
+        (target(x) + target(x)).sum().backward()
+        yield x.grad
+
+
 def outcome(target, *args):
     try:
         return target(*args).cpu()
@@ -412,6 +435,16 @@ def many_shapes_that_each_settle_do_not_back_off(lib, wrap):
 
     target = wrap(module(lib, forward))
     yield [target(lib.randn(size)) for size in range(1, 31) for _ in range(3)]
+
+
+@row(22, (1, 32, 17))
+def a_target_that_stores_settles_after_backing_off(lib, wrap):
+    def forward(self, x):
+        self.last = x * 2
+        return self.last
+
+    target = wrap(module(lib, forward))
+    yield [target(lib.randn(size)) for size in [*range(2, 12), *[1] * 40]]
 
 
 @row(22, (8, 0, 42))

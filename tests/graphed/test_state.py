@@ -259,3 +259,11 @@ def test_a_storage_that_moves_under_its_tensor_is_noticed():
     assert graphed().tolist() == [2, 2]
     torch.utils.swap_tensors(held, torch.full((2,), 3.0))
     assert graphed().tolist() == [3, 3]
+
+
+def test_a_copy_on_write_clone_is_not_written_through():
+    held = torch.zeros(2)
+    graphed = dg.Graphed(lambda: held.add_(1).sum(), strict=True)
+    assert [graphed().item() for _ in range(3)] == [2, 4, 6]
+    clone = torch._lazy_clone(held)
+    assert (graphed().item(), clone.tolist()) == (8, [3, 3])

@@ -28,7 +28,16 @@ def _keeping_the_wrapper(
 
 def _deep_copy(graphed: _C.Graphed, memo: dict[int, Any]) -> Any:
     load, parts = reduce_graphed(graphed)
-    return load(*copy.deepcopy(parts, memo))
+    copies = copy.deepcopy(parts, memo)
+    return memo[id(graphed)] if id(graphed) in memo else load(*copies)  # the target may hold its wrapper
+
+
+def _reduce(graphed: _C.Graphed, protocol: int = 0) -> tuple[Any, ...] | str:
+    """A decorated function is pickled by name, as the function would be."""
+    target = wrapper_of(graphed)[0].target
+    if inspect.isfunction(target) and target.__globals__.get(target.__qualname__) is graphed:
+        return target.__qualname__
+    return reduce_graphed(graphed)
 
 
 def attribute(graphed: _C.Graphed, name: str) -> Any:
@@ -46,7 +55,7 @@ def attribute(graphed: _C.Graphed, name: str) -> Any:
         case "__deepcopy__":
             return functools.partial(_deep_copy, graphed)
         case "__reduce_ex__" | "__reduce__":
-            return functools.partial(reduce_graphed, graphed)
+            return functools.partial(_reduce, graphed)
     value = getattr(target, name)
     if name == "forward":
         return functools.update_wrapper(functools.partial(graphed), value, updated=())

@@ -168,8 +168,10 @@ class Wrapper(_C.Cache):
         return function(*args, **kwargs)
 
     def _admits(self, key: bytes) -> bool:
+        # A target that changes itself never comes back in the same state, yet has to be given time to settle.
+        signature = key if self._unsettled else (self._state_hash, key)
         with self._lock:
-            return self._back_off.admits((self._state_hash, key), self.clock, self.reused)
+            return self._back_off.admits(signature, self.clock, self.reused)
 
     def _decline(self, call: _C.Snapshot, decline: Decline) -> _Verdict:
         return _note(self._declined, call.key(), _Verdict.of(decline, call))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from dsgraph import _C
-from dsgraph._capture import slots
 from dsgraph._errors import Decline
 from dsgraph._torch import gpu, hooks, layout_probe, shadows
 from dsgraph._torch.recorder import TorchRecorder
@@ -74,9 +73,8 @@ class TorchSupport:
     def check_gradients(state: _C.Snapshot, call: _C.Snapshot) -> None:
         if not torch.is_grad_enabled():
             return
-        stored = {id(tensor) for value in slots.contents(state) for tensor in slots.tensors_in(value)}
-        for tensor, *_ in call.tensors():
-            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and id(tensor) not in stored:
+        for tensor, *_ in call.tensors()[: call.num_given]:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 raise Decline("grad", "an argument requires grad")
         for module in shadows.modules_in(state, call) if state.training or call.training else ():
             if module.training and any(
