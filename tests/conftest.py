@@ -22,9 +22,16 @@ def pytest_report_header(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    impossible = "hardware" if simulates(config) else "simulated"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(impossible)])
-    items[:] = [item for item in items if not item.get_closest_marker(impossible)]
+    def is_left_out(item):
+        if item.get_closest_marker("hardware" if simulates(config) else "simulated"):
+            return True
+        # The mode matters to the recorder, which is the same for both back ends.
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        repeats = chosen.get("device") == "cuda" and chosen.get("inference") is torch.inference_mode
+        return repeats and not config.getoption("--long")
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session")

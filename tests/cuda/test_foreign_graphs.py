@@ -151,7 +151,7 @@ def test_a_foreign_step_gets_eagers_strides():
 
 def lowered(overload, *args):
     ours = [dg.from_dlpack(x.detach()).cuda() if isinstance(x, torch.Tensor) else x for x in args]
-    return lowering.lower(describe(overload).name, ours, {})
+    return lowering.lower(describe(overload).name, ours, {}, on_gpu=True)
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -57,10 +57,18 @@ def test_a_model_replays_with_its_held_outputs_intact(build, shape, dtype, error
         assert relative_error(y, model(x.to("cpu", dg.float64))) < error
 
 
-@pytest.mark.parametrize("name", ["mlp", "gru_steps", "mobilenet", "minilm_16", "gpt2_8", "resnet50"])
-def test_a_torch_workload_on_our_kernels(name, monkeypatch):
+def pytest_generate_tests(metafunc):
+    """The larger workloads take minutes on the simulator."""
+    if "workload_name" in metafunc.fixturenames:
+        small = ["mlp", "gru_steps", "mobilenet", "minilm_16"]
+        metafunc.parametrize(
+            "workload_name", workloads.BUILDERS if metafunc.config.getoption("--long") else small
+        )
+
+
+def test_a_torch_workload_on_our_kernels(workload_name, monkeypatch):
     build_programs_for(monkeypatch, "cuda")
-    workload = workloads.build(name)
+    workload = workloads.build(workload_name)
     graphed = dg.Graphed(workload.module, strict=True)
     with torch.no_grad():
         graphed(*workload.inputs())
