@@ -15,11 +15,13 @@
  *   ATTENTION    Query [B, H, L, D], key [B, G, S, D], value [B, G, S, E] with G dividing H, and perhaps an
  *                additive mask [B, H, L, S]; `scale`, `causal`. A query that sees no key gives zeros.
  *   POOL         [N, C, H, W]; a window of `size`; `stride`, `padding`, `dilation`, `ceil_mode`,
- *                `count_padding`.
+ *                `count_padding`. Argmax gives each maximum's place in its H x W plane, as torch does.
  *   RESIZE       [N, C, H, W] to `size`. `step` is source pixels per result pixel, or 0 to derive it from
  *                the sizes; `align_corners`.
  *   GATHER       torch.gather along `axis`. With `wrap`, negative indices count from the end. With
  *                `asserts`, a bad index on a GPU is a device-side assertion, as it is in torch.
+ *    SCATTER      Gather's transpose: zeros of length `size[0]` along `axis`, with each value added at its index,
+ *                in order. Values and indices have one shape; `wrap`. An index out of range adds nothing.
  *   CAT          Along `axis`.
  *   STRUCTURE    Described in graph/graph.h. No back end sees these. */
 #ifndef DG_OPS_OP_H
@@ -47,6 +49,7 @@ typedef enum {
     DG_FAMILY_POOL,
     DG_FAMILY_RESIZE,
     DG_FAMILY_GATHER,
+    DG_FAMILY_SCATTER,
     DG_FAMILY_CAT,
     DG_FAMILY_STRUCTURE,
     DG_NUM_FAMILIES

@@ -184,6 +184,8 @@ static dg_status pool_rule(const call *c, dg_layout *result) {
     if (attrs->padding[0] * 2 > attrs->size[0] || attrs->padding[1] * 2 > attrs->size[1])
         return DG_FAIL(c->error, DG_BAD_VALUE, "%s: padding %s is more than half of the kernel size %s",
                        c->name, dg_tuple_text(2, attrs->padding).text, dg_tuple_text(2, attrs->size).text);
+    if (c->op == DG_OP_ARGMAX_POOL2D)
+        result->dtype = DG_INT64;
     return DG_OK;
 }
 
@@ -199,12 +201,17 @@ static dg_status resize_rule(const call *c, dg_layout *result) {
     return DG_OK;
 }
 
+static dg_status need_indices(const call *c) {
+    const dg_dtype dtype = c->inputs[1].dtype;
+    if (dtype == DG_INT64 || dtype == DG_INT32)
+        return need_axis(c);
+    return DG_FAIL(c->error, DG_BAD_TYPE, "%s: indices must be int64 or int32, got %s", c->name,
+                   dg_dtype_name(dtype));
+}
+
 static dg_status gather_rule(const call *c, dg_layout *result) {
     const dg_layout *index = &c->inputs[1];
-    DG_TRY(need_axis(c));
-    if (index->dtype != DG_INT64 && index->dtype != DG_INT32)
-        return DG_FAIL(c->error, DG_BAD_TYPE, "%s: indices must be int64 or int32, got %s", c->name,
-                       dg_dtype_name(index->dtype));
+    DG_TRY(need_indices(c));
     if (index->rank != result->rank)
         return mismatch(c, 0, 1, "differ in their number of dimensions");
     for (int axis = 0; axis < index->rank; axis++) {
@@ -212,6 +219,14 @@ static dg_status gather_rule(const call *c, dg_layout *result) {
             return mismatch(c, 0, 1, "do not fit as input and index");
         result->shape[axis] = index->shape[axis];
     }
+    return DG_OK;
+}
+
+static dg_status scatter_rule(const call *c, dg_layout *result) {
+    DG_TRY(need_indices(c));
+    if (!dg_same_shape(result, &c->inputs[1]))
+        return mismatch(c, 0, 1, "do not fit as values and indices");
+    result->shape[c->attrs->axis] = c->attrs->size[0];
     return DG_OK;
 }
 
@@ -242,6 +257,7 @@ static shape_rule *const rules[DG_NUM_FAMILIES] = {
     [DG_FAMILY_POOL] = pool_rule,
     [DG_FAMILY_RESIZE] = resize_rule,
     [DG_FAMILY_GATHER] = gather_rule,
+    [DG_FAMILY_SCATTER] = scatter_rule,
     [DG_FAMILY_CAT] = cat_rule,
 };
 

@@ -69,10 +69,12 @@
     X(CONV2D,     "conv2d",     CONV,        2, FLOAT,  DG_EPILOGUE) \
     X(ATTENTION,  "attention",  ATTENTION,  -1, FLOAT,  0) \
     X(MAX_POOL2D, "max_pool2d", POOL,        1, FLOAT,  0) \
+    X(ARGMAX_POOL2D, "argmax_pool2d", POOL,  1, FLOAT,  0) \
     X(AVG_POOL2D, "avg_pool2d", POOL,        1, FLOAT,  0) \
     X(NEAREST,    "nearest",    RESIZE,      1, FLOAT,  0) \
     X(BILINEAR,   "bilinear",   RESIZE,      1, FLOAT,  0) \
     X(GATHER,     "gather",     GATHER,      2, ANY,    DG_MAY_FAIL) \
+    X(SCATTER_ADD, "scatter_add", SCATTER,   2, FLOAT,  0) \
     X(CAT,        "cat",        CAT,        -1, ANY,    0) \
     X(INPUT,      "input",      STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
     X(CONSTANT,   "constant",   STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
