@@ -99,7 +99,8 @@ static void describe_job(const dg_step *step, dg_job *job) {
     const dg_dtype dtype = step->inputs[0].dtype;
     const bool widen = dg_is_half(dtype) && family != DG_FAMILY_GATHER;
     for (int i = 0; i < job->num_inputs; i++)
-        job->inputs[i] = widen ? widened(&step->inputs[i]) : step->inputs[i];
+        job->inputs[i] =
+            widen && dg_is_half(step->inputs[i].dtype) ? widened(&step->inputs[i]) : step->inputs[i];
     job->output = step->output;
     job->output.dtype = job->inputs[0].dtype;
     if (family == DG_FAMILY_GATHER)

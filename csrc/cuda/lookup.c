@@ -1,4 +1,4 @@
-/* Plans gather, pooling, resizing and depthwise convolution (kernels/lookup.cuh). */
+/* Plans gather, scatter, pooling, resizing and depthwise convolution (kernels/lookup.cuh). */
 #include "cuda/source.h"
 
 /* `array` as the result's elements see it: with their shape, and standing still along the bit set `axes`. */
@@ -47,6 +47,65 @@ void dg_plan_gather(dg_planner *p) {
                   dg_bool_text(step->attrs.asserts));
 }
 
+enum { MOST_SHARES = 64, LEAST_SHARE = 16, BLOCKS_PER_PROCESSOR = 4 };
+
+/* How many threads share each line of a scatter: a power of two. Each reads all of the line's indices, so
+ * this pays only while lines alone would leave the device idle. */
+static int64_t shares_for(const dg_planner *p, int64_t blocks) {
+    const int64_t axis = p->step->attrs.axis;
+    const int64_t room = (int64_t)p->kernel->device->processors * BLOCKS_PER_PROCESSOR / blocks;
+    const int64_t useful = dg_min(p->step->output.shape[axis], p->step->inputs[0].shape[axis] / LEAST_SHARE);
+    int64_t shares = 1;
+    while (2 * shares <= dg_min(MOST_SHARES, dg_min(room, useful)))
+        shares *= 2;
+    return shares;
+}
+
+static void plan_additions(dg_planner *p, const dg_array *sums) {
+    const dg_step *step = p->step;
+    const int64_t axis = step->attrs.axis, scattered = INT64_C(1) << axis;
+    dg_layout lines = sums->layout;
+    lines.shape[axis] = 1;
+    const dg_order order = dg_memory_order(&lines);
+    const dg_path path = dg_path_of(&lines, &order);
+    const struct dg_order_axis inner =
+        order.rank ? order.axes[order.rank - 1] : (struct dg_order_axis){0, 1, 1};
+    const int64_t limit = step->inputs[1].strides[inner.axis] == 0 /* a thread's lanes share an index */
+                              ? dg_min(dg_full_lanes(lines.dtype), inner.size & -inner.size)
+                              : 1;
+    dg_source s;
+    dg_begin_kernel(&s, p, dg_packed_lanes(&path, sums->aligned, (int)limit));
+    const int64_t blocks = dg_add_count(&s, dg_numel(&lines));
+    const dg_array x = held_still(dg_input(p, 0), &lines, scattered, s.lanes);
+    const dg_array indices = held_still(dg_input(p, 1), &lines, scattered, 1);
+    const dg_array starts = held_still(*sums, &lines, scattered, s.lanes);
+    dg_add_array(&s, "x", s.lanes, &x, &order);
+    dg_add_array(&s, "indices", 1, &indices, &order);
+    dg_add_array(&s, "sums", s.lanes, &starts, &order);
+    dg_add_number(&s, "length", step->inputs[0].shape[axis]);
+    dg_add_number(&s, "size", sums->layout.shape[axis]);
+    dg_add_number(&s, "x_stride", step->inputs[0].strides[axis]);
+    dg_add_number(&s, "index_stride", step->inputs[1].strides[axis]);
+    dg_add_number(&s, "sum_stride", sums->layout.strides[axis]);
+    dg_end_kernel(&s, "lookup", blocks, shares_for(p, blocks), "scatter<%s>(k);",
+                  dg_bool_text(step->attrs.wrap));
+}
+
+void dg_plan_scatter(dg_planner *p) {
+    const dg_ending ending = dg_own_ending(p);
+    if (dg_numel(&p->step->inputs[0]) == 0) {
+        dg_plan_zeros(p, &ending);
+        return;
+    }
+    dg_layout layout = dg_dense_like(&ending.output.layout);
+    layout.dtype = dg_is_half(layout.dtype) ? DG_FLOAT32 : layout.dtype;
+    const dg_array sums = dg_result_for(p, &layout, &ending);
+    const dg_ending clearing = dg_plain_ending(&sums);
+    dg_plan_zeros(p, &clearing);
+    plan_additions(p, &sums);
+    dg_plan_ending(p, &sums, &ending);
+}
+
 /* ---- Images ---- */
 
 enum { CHANNELS = 1 << 1, SPATIAL = 1 << 2 | 1 << 3 };
@@ -79,6 +138,10 @@ void dg_plan_pool(dg_planner *p) {
     dg_source s;
     const int64_t blocks = begin_on_image(&s, p, &order);
     add_window(&s, step->attrs.size);
+    if (step->op == DG_OP_ARGMAX_POOL2D) {
+        dg_end_kernel(&s, "lookup", blocks, 1, "find_maximum(k);");
+        return;
+    }
     dg_end_kernel(&s, "lookup", blocks, 1, "slide<%s>(k);",
                   step->op == DG_OP_MAX_POOL2D ? "MAXIMUM"
                   : step->attrs.count_padding  ? "PADDED_AVERAGE"

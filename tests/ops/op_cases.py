@@ -334,6 +334,29 @@ for shape in [(2, 3, 9, 11), (1, 17, 8, 8), (1, 33, 40, 41), (0, 2, 7, 7)]:
             )
 
 
+def add_argmax_pool(shape, prepare=lambda x: x, size=2, stride=2, padding=0, dilation=1, ceil_mode=False):
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
+    add(
+        "argmax_pool2d",
+        lambda x: applied("argmax_pool2d", size=size, **options)(prepare(x)),
+        lambda x: TF.max_pool2d(prepare(x), size, **options, return_indices=True)[1],
+        (shape,),
+    )
+
+
+def with_many_ties(x):
+    """Four fifths -inf, a few NaNs, and otherwise 1."""
+    return (x > 1).to(x.dtype).log() + (x < 1.75).to(x.dtype) / (x < 1.75).to(x.dtype)
+
+
+for shape in [(2, 3, 9, 11), (1, 17, 8, 8), (1, 40, 20, 21), (0, 2, 7, 7)]:
+    add_argmax_pool(shape)
+    add_argmax_pool(shape, size=(2, 5), stride=3, padding=1, ceil_mode=True)
+    add_argmax_pool(shape, with_many_ties, size=3, stride=2, padding=1)
+    add_argmax_pool(shape, with_many_ties, size=3, stride=1, padding=1, dilation=(2, 3))
+add_argmax_pool((1, 16, 2, 2), stride=1, padding=1, dilation=3)  # the window misses the image
+
+
 def indices(bound, *shape):
     return lambda: torch.randint(bound, shape)
 
@@ -358,6 +381,49 @@ add(
     ((50, 65), indices(50, 20, 30)),
     DTYPES,
 )
+
+
+def scatter_add(values, picks, axis, size, wrap):
+    """Indices that are out of range go to one more row, which is dropped."""
+    picks = picks.long().expand(values.shape)
+    picks = torch.where(picks < 0, picks + size * wrap, picks)
+    picks = picks.masked_fill((picks < 0) | (picks >= size), size)
+    sums = values.new_zeros((*values.shape[:axis], size + 1, *values.shape[axis + 1 :]))
+    return sums.scatter_add(axis, picks, values).narrow(axis, 0, size)
+
+
+def stray_indices(bound, shape, dtype):
+    """Some negative, some out of range on either side, and a few as far out as the dtype allows."""
+    limits = torch.iinfo(dtype)
+
+    def draw():
+        picks = torch.randint(-bound - 2, 3 * bound + 2, shape, dtype=dtype)
+        picks = torch.where(picks > bound + 1, picks % max(bound, 1), picks)
+        return picks.masked_fill(torch.rand(shape) < 0.03, limits.min).masked_fill(
+            torch.rand(shape) < 0.03, limits.max
+        )
+
+    return draw
+
+
+for position, (shape, picked, axis, size) in enumerate([
+    ((33,), (33,), 0, 9), ((5, 7, 40), (5, 7, 40), 2, 4), ((3, 5, 4, 6), (3, 5, 1, 6), 1, 7),
+    ((70, 40), (70, 1), 0, 50), ((300, 130), (300, 1), 0, 6), ((5, 4200), (5, 1), 0, 3),  # embeddings
+    ((2, 20, 17), (2, 20, 17), 1, 80), ((1, 400, 72), (1, 400, 72), 1, 900),  # pooling
+    ((2, 9, 5, 8), (9, 1, 1), 1, 4), ((2, 3, 11, 3), (11, 1), 2, 6),  # resizing
+    ((4, 0, 3), (4, 0, 3), 1, 5), ((4, 2), (4, 2), 0, 0), ((6, 8), (1, 1), 0, 1),
+]):  # fmt: skip
+    options = {"axis": axis, "size": size, "wrap": position % 2 == 1}
+    reference = partial(scatter_add, **options)
+    add(
+        "scatter_add",
+        lambda x, i, options=options: applied("scatter_add", **options)(x, i.expand(x.shape)),
+        reference,
+        (shape, stray_indices(size, picked, torch.int64 if position % 3 else torch.int32)),
+        FLOATS,
+        4,
+        lambda x, i, reference=reference: reference(x.abs(), i),
+    )
 
 for shapes, axis in [
     (((3,), (0,), (17,)), 0),

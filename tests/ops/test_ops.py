@@ -220,7 +220,7 @@ def test_half_conversions_match_torch_for_every_value_and_every_tie(name, device
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("op", ["matmul", "conv2d", "attention", "group_norm", "add"])
+@pytest.mark.parametrize("op", ["matmul", "conv2d", "attention", "group_norm", "add", "scatter_add"])
 def test_other_thread_counts(op, threads):
     default = dg.get_num_threads()
     dg.set_num_threads(threads)

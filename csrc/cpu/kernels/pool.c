@@ -1,4 +1,4 @@
-/* Max and average pooling of channels-last images, one output row per task. */
+/* Max, argmax and average pooling of channels-last images, one output row per task. */
 #include "cpu/kernels/vector.h"
 
 /* The taps of a window along one axis that lie inside the image. */
@@ -50,15 +50,83 @@ static void pool_row(const void *context, int64_t row, int thread) {
     }
 }
 
+/* As in torch, the first of equal maxima wins, but the last NaN; a window of -inf gives its first tap. */
+DG_INLINE int64_t argmax_of_channel(const dg_job *job, const real *image, extent down, extent across) {
+    const int64_t *step = job->attrs.dilation;
+    const int64_t channels = job->inputs[0].shape[1], width = job->inputs[0].shape[3];
+    const int64_t first = down.start * width + across.start;
+    real best = -INFINITY;
+    int64_t winner = first;
+    for (int64_t i = 0; i < down.count; i++) {
+        for (int64_t j = 0; j < across.count; j++) {
+            const int64_t place = first + i * step[0] * width + j * step[1];
+            const real value = image[place * channels];
+            const bool wins = (value > best) | (bool)isnan(value);
+            best = wins ? value : best;
+            winner = wins ? place : winner;
+        }
+    }
+    return winner;
+}
+
+/* The same for LANES channels. Places in the image have to fit 32 bits. */
+DG_INLINE void argmax_of_lanes(const dg_job *job, const real *image, extent down, extent across,
+                               int64_t *out) {
+    const int64_t *step = job->attrs.dilation;
+    const int64_t channels = job->inputs[0].shape[1], width = job->inputs[0].shape[3];
+    const int64_t first = down.start * width + across.start;
+    vec best = splat(-INFINITY);
+    vec_mask winners = (vec_mask)splat(0) + (int32_t)first;
+    for (int64_t i = 0; i < down.count; i++) {
+        for (int64_t j = 0; j < across.count; j++) {
+            const int64_t place = first + i * step[0] * width + j * step[1];
+            const vec value = load(image + place * channels);
+            const vec_mask wins = (value > best) | (value != value); // NOLINT(misc-redundant-expression)
+            best = choose(wins, value, best);
+            winners = (wins & (int32_t)place) | (~wins & winners);
+        }
+    }
+    DG_SIMD
+    for (int lane = 0; lane < LANES; lane++)
+        out[lane] = winners[lane];
+}
+
+static void argmax_row(const void *context, int64_t row, int thread) {
+    (void)thread;
+    const dg_call *call = context;
+    const dg_job *job = call->job;
+    const int64_t *shape = job->output.shape;
+    const int64_t channels = shape[1];
+    const int64_t plane = job->inputs[0].shape[2] * job->inputs[0].shape[3];
+    const extent down = extent_of(job, 0, row % shape[2]);
+    const real *image = (const real *)call->inputs[0] + row / shape[2] * plane * channels;
+    for (int64_t x = 0; x < shape[3]; x++) {
+        const extent across = extent_of(job, 1, x);
+        int64_t *out = (int64_t *)call->output + (row * shape[3] + x) * channels;
+        if (channels < LANES || plane > INT32_MAX) {
+            for (int64_t c = 0; c < channels; c++)
+                out[c] = argmax_of_channel(job, image + c, down, across);
+            continue;
+        }
+        for (int64_t next = 0; next < channels; next += LANES) {
+            const int64_t c = dg_min(next, channels - LANES); /* the last vector may overlap the one before */
+            argmax_of_lanes(job, image + c, down, across, out + c);
+        }
+    }
+}
+
 static dg_status run_pool(const dg_call *call) {
     const int64_t *shape = call->job->output.shape;
-    dg_parallel(call->job->threads, shape[0] * shape[2], pool_row, call);
+    dg_parallel(call->job->threads, shape[0] * shape[2],
+                call->job->op == DG_OP_ARGMAX_POOL2D ? argmax_row : pool_row, call);
     return DG_OK;
 }
 
 void DG_KERNEL(prepare_pool)(dg_job *job) {
     dg_want_channels_last(&job->inputs[0]);
     dg_want_channels_last(&job->output);
+    if (job->op == DG_OP_ARGMAX_POOL2D)
+        job->output.dtype = DG_INT64;
     const double taps = (double)(job->attrs.size[0] * job->attrs.size[1]);
     job->threads = dg_threads_for(0.3 * taps * (double)dg_numel(&job->output));
     job->run = run_pool;

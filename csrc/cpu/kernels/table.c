@@ -9,4 +9,5 @@ const dg_kernel_set DG_KERNEL(kernels) = {{
     [DG_FAMILY_ATTENTION] = DG_KERNEL(prepare_attention),
     [DG_FAMILY_POOL] = DG_KERNEL(prepare_pool),
     [DG_FAMILY_RESIZE] = DG_KERNEL(prepare_resize),
+    [DG_FAMILY_SCATTER] = DG_KERNEL(prepare_scatter),
 }};

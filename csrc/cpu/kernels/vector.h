@@ -82,6 +82,6 @@ static inline int64_t scratch_for(int64_t count) {
 
 dg_prepare DG_KERNEL(prepare_reduce), DG_KERNEL(prepare_softmax), DG_KERNEL(prepare_norm),
     DG_KERNEL(prepare_matmul), DG_KERNEL(prepare_conv), DG_KERNEL(prepare_attention), DG_KERNEL(prepare_pool),
-    DG_KERNEL(prepare_resize);
+    DG_KERNEL(prepare_resize), DG_KERNEL(prepare_scatter);
 
 #endif

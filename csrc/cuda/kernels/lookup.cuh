@@ -1,6 +1,7 @@
 // Kernels in which an element of the result is made of elements that it looks up: gather, pooling, resizing
 // and depthwise convolution. `k.x` leads to the start of the looked-up axes, and all of a thread's lanes look
-// at the same positions on them. In an image, `k.row(i)` and `k.column(i)` are the result's pixel.
+// at the same positions on them. In an image, `k.row(i)` and `k.column(i)` are the result's pixel. Scatter,
+// which is gather run backwards, is here too.
 #ifndef DG_CUDA_KERNELS_LOOKUP_CUH
 #define DG_CUDA_KERNELS_LOOKUP_CUH
 
@@ -28,6 +29,29 @@ template <bool Wrap, bool Asserts, class K> DG_INLINE void gather(const K &k) {
     k.finish(i, Lanes<Looked<K>, K::V>{});
 }
 
+// Gather's transpose, into `k.sums`, which starts as zeros. Here `i` numbers the lines along the axis. Each
+// of the grid's rows, a power of two, walks the whole line and adds at the indices whose low bits are its
+// own. So a sum has one thread, which makes it in order.
+template <bool Wrap, class K> DG_INLINE void scatter(const K &k) {
+    typedef typename K::Index I;
+    const I i = own_element<K>();
+    if (i >= k.count)
+        return;
+    for (I position = 0; position < (I)k.length; position++) {
+        const int64_t given = k.indices.load(i, position * (I)k.index_stride).at[0];
+        const Word index = Wrap && given < 0 ? given + k.size : given;
+        if (index >= k.size || (index & (gridDim.y - 1)) != blockIdx.y)
+            continue;
+        const I place = (I)index * (I)k.sum_stride;
+        const auto values = k.x.load(i, position * (I)k.x_stride);
+        auto sums = k.sums.load(i, place);
+#pragma unroll
+        for (int l = 0; l < K::V; l++)
+            sums.at[l] += wide(values.at[l]);
+        k.sums.store(i, sums, place);
+    }
+}
+
 // One spatial axis of the source, and of the window that slides over it.
 struct Axis {
     int64_t side, step; // the source's size and stride
@@ -37,6 +61,13 @@ struct Axis {
     }
     DG_INLINE bool holds(int64_t tap) const {
         return (Word)tap < (Word)side;
+    }
+    // The first tap that is past the padding in front.
+    template <class I> DG_INLINE int64_t first_tap(I pixel) const {
+        int64_t first = tap(pixel, 0);
+        while (first < 0)
+            first += dilation;
+        return first;
     }
     // How many taps lie in the source or its padding. With ceil_mode a window can reach past both.
     template <class I> DG_INLINE int padded_taps(I pixel) const {
@@ -87,6 +118,45 @@ template <Window Kind, class K> DG_INLINE void slide(const K &k) {
             results.at[l] /= divisor;
     }
     k.finish(i, results);
+}
+
+// As in torch, the first of equal maxima wins, but the last NaN; a window of -inf gives its first tap.
+template <class K> DG_INLINE void find_maximum(const K &k) {
+    typedef typename K::Index I;
+    typedef Wide<Looked<K>> T;
+    const I i = own_element<K>();
+    if (i >= k.count)
+        return;
+    const I row = k.row(i), column = k.column(i);
+    constexpr I NONE = ~(I)0;
+    Lanes<T, K::V> best;
+    Lanes<I, K::V> winners; // as int64 they would not fit the registers
+#pragma unroll
+    for (int l = 0; l < K::V; l++) {
+        best.at[l] = lowest<T>();
+        winners.at[l] = NONE;
+    }
+    for (int r = 0; r < (int)k.down.size; r++) {
+        for (int c = 0; c < (int)k.across.size; c++) {
+            const int64_t y = k.down.tap(row, r), x = k.across.tap(column, c);
+            if (!k.down.holds(y) || !k.across.holds(x))
+                continue;
+            const auto pixel = k.x.load(i, (I)y * (I)k.down.step + (I)x * (I)k.across.step);
+#pragma unroll
+            for (int l = 0; l < K::V; l++) {
+                const T value = wide(pixel.at[l]);
+                const bool wins = value > best.at[l] || value != value;
+                best.at[l] = wins ? value : best.at[l];
+                winners.at[l] = wins ? (I)y * (I)k.across.side + (I)x : winners.at[l];
+            }
+        }
+    }
+    const int64_t first = k.down.first_tap(row) * k.across.side + k.across.first_tap(column);
+    Lanes<int64_t, K::V> places;
+#pragma unroll
+    for (int l = 0; l < K::V; l++)
+        places.at[l] = winners.at[l] == NONE ? first : (int64_t)winners.at[l];
+    k.finish(i, places);
 }
 
 // One spatial axis of a resize. The host has rounded `ratio` as torch does.

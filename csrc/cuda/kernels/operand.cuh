@@ -68,13 +68,13 @@ template <class T, int V, Access How, int Outer> struct Operand {
         }
     }
 
-    template <class I> DG_INLINE void store(I i, const Lanes<T, V> &lanes) const {
+    template <class I> DG_INLINE void store(I i, const Lanes<T, V> &lanes, I shift = 0) const {
         if constexpr (How == PACKED) {
-            *(Packet<T, V> *)(data + offset(i)) = Packet<T, V>{lanes};
+            *(Packet<T, V> *)(data + (offset(i) + shift)) = Packet<T, V>{lanes};
         } else {
 #pragma unroll
             for (int l = 0; l < V; l++)
-                data[offset(i + l)] = lanes.at[l];
+                data[offset(i + l) + shift] = lanes.at[l];
         }
     }
 };
