@@ -13,6 +13,8 @@ typedef struct dg_storage {
     char *data; /* NULL for a symbolic storage, which only stands for memory in a recording */
     int64_t bytes;
     bool read_only;
+    bool imported;    /* someone else can see the memory */
+    uint64_t version; /* counts writes, for autograd, which holds the lock that guards it */
     const struct dg_backend *backend;
     void (*release)(void *owner); /* may be NULL */
     void *owner;
@@ -34,6 +36,7 @@ void dg_storage_release(dg_storage *storage);
 typedef struct {
     dg_storage *storage;
     dg_layout layout;
+    bool cut; /* gradients do not flow through this use of it; only a recorder cares */
 } dg_tensor;
 
 /* The address of the first element; NULL if the tensor is symbolic. */

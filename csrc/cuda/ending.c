@@ -2,7 +2,7 @@
  * dtype, so the chain rounds exactly as its ops do one by one. */
 #include "cuda/source.h"
 
-#define FORMULA(id, name, arity, kinds, flags, formula) #formula,
+#define FORMULA(id, name, arity, kinds, flags, formula, ...) #formula,
 static const char *const formulas[] = {DG_ELEMENTWISE_OPS(FORMULA)};
 
 static bool reports_zero(const dg_source *s, const dg_link *link) {

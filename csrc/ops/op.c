@@ -5,7 +5,7 @@
 #define KINDS_BITS (DG_INTEGERS | DG_BOOLS)
 #define KINDS_ANY (DG_FLOATS | DG_INTEGERS | DG_BOOLS)
 
-#define ELEMENTWISE_ROW(id, name, arity, kinds, flags, formula) \
+#define ELEMENTWISE_ROW(id, name, arity, kinds, flags, ...) \
     {name, DG_FAMILY_ELEMENTWISE, arity, KINDS_##kinds, flags},
 #define STRUCTURED_ROW(id, name, family, arity, kinds, flags) \
     {name, DG_FAMILY_##family, arity, KINDS_##kinds, flags},

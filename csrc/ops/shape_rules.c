@@ -212,6 +212,8 @@ static dg_status need_indices(const call *c) {
 static dg_status gather_rule(const call *c, dg_layout *result) {
     const dg_layout *index = &c->inputs[1];
     DG_TRY(need_indices(c));
+    if (c->attrs->frozen < 0 || c->attrs->frozen > result->shape[c->attrs->axis])
+        return DG_FAIL(c->error, DG_BAD_INDEX, "%s: the frozen slice is out of range", c->name);
     if (index->rank != result->rank)
         return mismatch(c, 0, 1, "differ in their number of dimensions");
     for (int axis = 0; axis < index->rank; axis++) {

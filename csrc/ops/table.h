@@ -2,55 +2,77 @@
 #ifndef DG_OPS_TABLE_H
 #define DG_OPS_TABLE_H
 
-/* X(id, name, arity, kinds, flags, formula)
+/* X(id, name, arity, kinds, flags, formula, derivatives...)
  *
  * `kinds` is FLOAT, NUMBER (integers too), BITS (integers and bool) or ANY. A formula gives one element
- * from the operands a, b and c, in the type T, for every back end. Its helpers are in ops/scalar.h. */
+ * from the operands a, b and c, in the type T, for every back end. Its helpers are in ops/scalar.h.
+ *
+ * A derivative gives one operand's gradient from the operands, the result y and the result's gradient g, with
+ * torch's choices at kinks. Its words are in ops/derivatives_elementwise.c. */
 // clang-format off
 #define DG_ELEMENTWISE_OPS(X) \
-    X(CAST,         "cast",         1, ANY,    DG_PRIVATE,      a) \
-    X(NEG,          "neg",          1, NUMBER, 0,               -a) \
-    X(ABS,          "abs",          1, NUMBER, 0,               dg_abs(a)) \
-    X(ROUND,        "round",        1, NUMBER, 0,               dg_round(a)) \
-    X(FLOOR,        "floor",        1, NUMBER, 0,               dg_floor(a)) \
-    X(CEIL,         "ceil",         1, NUMBER, 0,               -dg_floor(-a)) \
-    X(RECIPROCAL,   "reciprocal",   1, FLOAT,  DG_TO_FLOAT,     1 / a) \
-    X(EXP,          "exp",          1, FLOAT,  DG_TO_FLOAT,     dg_exp(a)) \
-    X(LOG,          "log",          1, FLOAT,  DG_TO_FLOAT,     dg_log(a)) \
-    X(SQRT,         "sqrt",         1, FLOAT,  DG_TO_FLOAT,     dg_sqrt(a)) \
-    X(RSQRT,        "rsqrt",        1, FLOAT,  DG_TO_FLOAT,     1 / dg_sqrt(a)) \
-    X(SIN,          "sin",          1, FLOAT,  DG_TO_FLOAT,     dg_sin(a)) \
-    X(COS,          "cos",          1, FLOAT,  DG_TO_FLOAT,     dg_cos(a)) \
-    X(TANH,         "tanh",         1, FLOAT,  DG_TO_FLOAT,     dg_tanh(a)) \
-    X(SIGMOID,      "sigmoid",      1, FLOAT,  DG_TO_FLOAT,     1 / (1 + dg_exp(-a))) \
-    X(ERF,          "erf",          1, FLOAT,  DG_TO_FLOAT,     dg_erf(a)) \
-    X(RELU,         "relu",         1, NUMBER, 0,               a < 0 ? 0 : a) \
-    X(SILU,         "silu",         1, FLOAT,  DG_PRIVATE,      a / (1 + dg_exp(-a))) \
-    X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,      a * dg_normal_cdf(a)) \
+    X(CAST,         "cast",         1, ANY,    DG_PRIVATE,  a,                  g) \
+    X(NEG,          "neg",          1, NUMBER, 0,           -a,                 NEG(g)) \
+    X(ABS,          "abs",          1, NUMBER, 0,           dg_abs(a), \
+      MUL(g, SUB(OP(GT, a, N(0)), OP(LT, a, N(0))))) \
+    X(ROUND,        "round",        1, NUMBER, 0,           dg_round(a),        ZERO) \
+    X(FLOOR,        "floor",        1, NUMBER, 0,           dg_floor(a),        ZERO) \
+    X(CEIL,         "ceil",         1, NUMBER, 0,           -dg_floor(-a),      ZERO) \
+    X(SQUARE,       "square",       1, FLOAT,  DG_PRIVATE,  a * a,              MUL(g, ADD(a, a))) \
+    X(CUBE,         "cube",         1, FLOAT,  DG_PRIVATE,  a * a * a,          MUL(g, MUL(N(3), SQUARE(a)))) \
+    X(RECIPROCAL,   "reciprocal",   1, FLOAT,  DG_TO_FLOAT, 1 / a,              NEG(MUL(g, SQUARE(y)))) \
+    X(EXP,          "exp",          1, FLOAT,  DG_TO_FLOAT, dg_exp(a),          MUL(g, y)) \
+    X(LOG,          "log",          1, FLOAT,  DG_TO_FLOAT, dg_log(a),          DIV(g, a)) \
+    X(SQRT,         "sqrt",         1, FLOAT,  DG_TO_FLOAT, dg_sqrt(a),         DIV(g, ADD(y, y))) \
+    X(RSQRT,        "rsqrt",        1, FLOAT,  DG_TO_FLOAT, 1 / dg_sqrt(a), \
+      MUL(MUL(g, N(-0.5)), OP(CUBE, y))) \
+    X(SIN,          "sin",          1, FLOAT,  DG_TO_FLOAT, dg_sin(a),          MUL(g, OP(COS, a))) \
+    X(COS,          "cos",          1, FLOAT,  DG_TO_FLOAT, dg_cos(a),          NEG(MUL(g, OP(SIN, a)))) \
+    X(TANH,         "tanh",         1, FLOAT,  DG_TO_FLOAT, dg_tanh(a),         MUL(g, SUB(N(1), SQUARE(y)))) \
+    X(SIGMOID,      "sigmoid",      1, FLOAT,  DG_TO_FLOAT, 1 / (1 + dg_exp(-a)), \
+      MUL(g, MUL(y, SUB(N(1), y)))) \
+    X(ERF,          "erf",          1, FLOAT,  DG_TO_FLOAT, dg_erf(a), \
+      MUL(g, MUL(N(M_2_SQRTPI), OP(EXP, NEG(SQUARE(a)))))) \
+    X(RELU,         "relu",         1, NUMBER, 0,           a < 0 ? 0 : a,      OP(GATE, y, g)) \
+    X(SILU,         "silu",         1, FLOAT,  DG_PRIVATE,  a / (1 + dg_exp(-a)), \
+      MUL(g, gated_slope(f, a, a))) \
+    X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,  a * dg_normal_cdf(a), MUL(g, gelu_slope(f))) \
     X(GELU_TANH,    "gelu_tanh",    1, FLOAT,  DG_PRIVATE, \
-      a / (1 + dg_exp(a * ((T)-1.5957691216057308 - (T)0.07135481627260025 * a * a)))) \
-    X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,      dg_relu6(a + 3) / 6) \
-    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,      a * dg_relu6(a + 3) / 6) \
-    X(ADD,          "add",          2, ANY,    DG_WIDE_SCALAR,  a + b) \
-    X(SUB,          "sub",          2, NUMBER, DG_WIDE_SCALAR,  a - b) \
-    X(MUL,          "mul",          2, ANY,    DG_WIDE_SCALAR,  a * b) \
-    X(DIV,          "div",          2, FLOAT,  DG_WIDE_SCALAR | DG_TO_FLOAT, a / b) \
-    X(FLOOR_DIVIDE, "floor_divide", 2, NUMBER, DG_DIVIDES,      dg_floor_divide(a, b)) \
-    X(TRUNC_DIVIDE, "trunc_divide", 2, NUMBER, DG_DIVIDES | DG_PRIVATE, dg_trunc_divide(a, b)) \
-    X(REMAINDER,    "remainder",    2, NUMBER, DG_DIVIDES,      dg_remainder(a, b)) \
-    X(POW,          "pow",          2, NUMBER, 0,               dg_pow(a, b)) \
-    X(MAXIMUM,      "maximum",      2, ANY,    0,               dg_maximum(a, b)) \
-    X(MINIMUM,      "minimum",      2, ANY,    0,               dg_minimum(a, b)) \
-    X(EQ,           "eq",           2, ANY,    DG_COMPARES,     a == b) \
-    X(NE,           "ne",           2, ANY,    DG_COMPARES,     a != b) \
-    X(LT,           "lt",           2, ANY,    DG_COMPARES,     a < b) \
-    X(LE,           "le",           2, ANY,    DG_COMPARES,     a <= b) \
-    X(GT,           "gt",           2, ANY,    DG_COMPARES,     a > b) \
-    X(GE,           "ge",           2, ANY,    DG_COMPARES,     a >= b) \
-    X(BITWISE_AND,  "bitwise_and",  2, BITS,   0,               a & b) \
-    X(BITWISE_OR,   "bitwise_or",   2, BITS,   0,               a | b) \
-    X(BITWISE_XOR,  "bitwise_xor",  2, BITS,   0,               a ^ b) \
-    X(WHERE,        "where",        3, ANY,    DG_PRIVATE,      a != 0 ? b : c)
+      a / (1 + dg_exp(a * ((T)-1.5957691216057308 - (T)0.07135481627260025 * a * a))), \
+      MUL(g, gelu_tanh_slope(f))) \
+    X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,  dg_relu6(a + 3) / 6, \
+      IF(OP(ABS, a), LT, N(3), DIV(g, N(6)), N(0))) \
+    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,  a * dg_relu6(a + 3) / 6, \
+      IF(a, LE, N(-3), N(0), IF(a, GE, N(3), g, MUL(g, ADD(DIV(a, N(3)), N(0.5)))))) \
+    X(ADD,          "add",          2, ANY,    DG_WIDE_SCALAR, a + b,           g, g) \
+    X(SUB,          "sub",          2, NUMBER, DG_WIDE_SCALAR, a - b,           g, NEG(g)) \
+    X(MUL,          "mul",          2, ANY,    DG_WIDE_SCALAR, a * b,           MUL(g, b), MUL(g, a)) \
+    X(DIV,          "div",          2, FLOAT,  DG_WIDE_SCALAR | DG_TO_FLOAT, a / b, \
+      DIV(g, b), NEG(MUL(g, DIV(DIV(a, b), b)))) \
+    X(FLOOR_DIVIDE, "floor_divide", 2, NUMBER, DG_DIVIDES,  dg_floor_divide(a, b), ZERO, ZERO) \
+    X(TRUNC_DIVIDE, "trunc_divide", 2, NUMBER, DG_DIVIDES | DG_PRIVATE, dg_trunc_divide(a, b), ZERO, ZERO) \
+    X(REMAINDER,    "remainder",    2, NUMBER, DG_DIVIDES,  dg_remainder(a, b), \
+      g, NEG(MUL(g, OP(FLOOR_DIVIDE, a, b)))) \
+    X(POW,          "pow",          2, NUMBER, 0,           dg_pow(a, b), \
+      IF(b, EQ, N(0), N(0), MUL(g, MUL(b, OP(POW, a, SUB(b, N(1)))))), MUL(g, exponent_slope(f))) \
+    X(MAXIMUM,      "maximum",      2, ANY,    0,           dg_maximum(a, b), \
+      share_of_winner(f, OP(LT, a, b)), share_of_winner(f, OP(GT, a, b))) \
+    X(MINIMUM,      "minimum",      2, ANY,    0,           dg_minimum(a, b), \
+      share_of_winner(f, OP(GT, a, b)), share_of_winner(f, OP(LT, a, b))) \
+    X(GATE,         "gate",         2, FLOAT,  DG_PRIVATE,  a <= 0 ? 0 : b,     NONE, OP(GATE, a, g)) \
+    X(EQ,           "eq",           2, ANY,    DG_COMPARES, a == b,             NONE) \
+    X(NE,           "ne",           2, ANY,    DG_COMPARES, a != b,             NONE) \
+    X(LT,           "lt",           2, ANY,    DG_COMPARES, a < b,              NONE) \
+    X(LE,           "le",           2, ANY,    DG_COMPARES, a <= b,             NONE) \
+    X(GT,           "gt",           2, ANY,    DG_COMPARES, a > b,              NONE) \
+    X(GE,           "ge",           2, ANY,    DG_COMPARES, a >= b,             NONE) \
+    X(BITWISE_AND,  "bitwise_and",  2, BITS,   0,           a & b,              NONE) \
+    X(BITWISE_OR,   "bitwise_or",   2, BITS,   0,           a | b,              NONE) \
+    X(BITWISE_XOR,  "bitwise_xor",  2, BITS,   0,           a ^ b,              NONE) \
+    X(CLAMP,        "clamp",        3, FLOAT,  DG_PRIVATE,  dg_minimum(dg_maximum(a, b), c), \
+      IF(a, GT, b, IF(a, LT, c, g, N(0)), N(0))) \
+    X(WHERE,        "where",        3, ANY,    DG_PRIVATE,  a != 0 ? b : c, \
+      NONE, OP(WHERE, a, g, N(0)), OP(WHERE, a, N(0), g))
 
 /* X(id, name, family, arity, kinds, flags). A family shares a shape rule and, in a back end, a kernel.
  * An arity of -1 is any number. ops/op.h describes each family's operands and attributes. */
@@ -80,6 +102,7 @@
     X(CONSTANT,   "constant",   STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
     X(VIEW,       "view",       STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
     X(UPDATE,     "update",     STRUCTURE,   2, ANY,    DG_GRAPH_ONLY) \
+    X(DETACH,     "detach",     STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
     X(ARRANGE,    "arrange",    STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
     X(SNAPSHOT,   "snapshot",   STRUCTURE,   1, ANY,    DG_GRAPH_ONLY) \
     X(FOREIGN,    "foreign",    STRUCTURE,  -1, ANY,    DG_GRAPH_ONLY | DG_EFFECT) \
@@ -96,14 +119,16 @@
     X(axes,          int64_t, 1) \
     X(groups,        int64_t, 1) \
     X(wrap,          int64_t, 1) \
+    X(frozen,        int64_t, 1) \
     X(causal,        int64_t, 1) \
     X(ceil_mode,     int64_t, 1) \
     X(count_padding, int64_t, 1) \
     X(align_corners, int64_t, 1) \
     X(widens,        int64_t, 1) \
-    X(tf32,           int64_t, 1) \
+    X(tf32,          int64_t, 1) \
     X(asserts,       int64_t, 1) \
     X(capturable,    int64_t, 1) \
+    X(any_order,     int64_t, 1) \
     X(size,          int64_t, 2) \
     X(stride,        int64_t, 2) \
     X(padding,       int64_t, 2) \

@@ -42,5 +42,5 @@ dg_status dg_transfer_new(const dg_backend *backend, dg_tensor *to, const dg_ten
 
 dg_tensor dg_borrow(dg_storage *stand_in, const dg_backend *backend, char *data, const dg_layout *layout) {
     *stand_in = (dg_storage){.data = data, .backend = backend};
-    return (dg_tensor){stand_in, *layout};
+    return (dg_tensor){.storage = stand_in, .layout = *layout};
 }

@@ -42,7 +42,8 @@
 
 #define DEFINE_FOR_TYPE(T, class, id, flags, formula) \
     DEFINE_ARITHMETIC(id##_##T, T, RESULT(T, flags), formula)
-#define DEFINE_OP(id, name, arity, kinds, flags, formula) EACH_##kinds(DEFINE_FOR_TYPE, id, flags, formula)
+#define DEFINE_OP(id, name, arity, kinds, flags, formula, ...) \
+    EACH_##kinds(DEFINE_FOR_TYPE, id, flags, formula)
 DG_ELEMENTWISE_OPS(DEFINE_OP)
 
 DEFINE_ARITHMETIC(multiply_add, float, float, c + a * b)
@@ -122,7 +123,7 @@ DEFINE_MOVE(store_float16, float, uint16_t, dg_to_float16(a))
 DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
 
 #define ENTRY_FOR_TYPE(T, class, id) [DG_OP_##id][class] = id##_##T,
-#define OP_ENTRIES(id, name, arity, kinds, flags, formula) EACH_##kinds(ENTRY_FOR_TYPE, id)
+#define OP_ENTRIES(id, name, arity, kinds, ...) EACH_##kinds(ENTRY_FOR_TYPE, id)
 #define LOAD_ENTRIES(dtype, ...)                                                \
     [DG_##dtype] = {                                                            \
         [DG_BOOL] = dtype##_as_bool,                                            \
