@@ -47,7 +47,8 @@ static dg_status run_there(dg_op op, const dg_attrs *attrs, int count, const dg_
     for (int i = 0; i < count && status == DG_OK; i++) {
         there[i].layout = dg_dense_like(&inputs[i].layout);
         if (inputs[i].storage->backend == device)
-            there[i] = (dg_tensor){dg_storage_retain(inputs[i].storage), inputs[i].layout};
+            there[i] =
+                (dg_tensor){.storage = dg_storage_retain(inputs[i].storage), .layout = inputs[i].layout};
         else
             status = dg_transfer_new(device, &there[i], &inputs[i], error);
     }

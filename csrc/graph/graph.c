@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ops/derivatives.h"
+
 static void clear_node(dg_node *node) {
     free(node->inputs);
     free(node->chain);
@@ -20,6 +22,26 @@ dg_value dg_graph_root(const dg_graph *graph, dg_value value) {
     while (dg_node_at(graph, value)->op == DG_OP_VIEW)
         value = dg_node_at(graph, value)->inputs[0];
     return value;
+}
+
+bool dg_does_work(const dg_node *node) {
+    return dg_ops[node->op].family != DG_FAMILY_STRUCTURE || node->op == DG_OP_UPDATE ||
+           node->op == DG_OP_STORE || node->op == DG_OP_FOREIGN;
+}
+
+/* Stores come last. */
+bool dg_is_stored_to(const dg_graph *graph, dg_value input) {
+    for (int64_t i = graph->nodes.count - 1; i >= 0 && graph->nodes.items[i].op == DG_OP_STORE; i--)
+        if (graph->nodes.items[i].inputs[0] == input)
+            return true;
+    return false;
+}
+
+int dg_most_operands(const dg_graph *graph) {
+    int most = 0;
+    for (int64_t i = 0; i < graph->nodes.count; i++)
+        most = (int)dg_max(most, graph->nodes.items[i].num_inputs);
+    return most;
 }
 
 dg_layout *dg_graph_layouts(const dg_graph *graph, int count, const dg_value *inputs) {
@@ -60,7 +82,10 @@ dg_value dg_graph_add(dg_graph *graph, const dg_node *node) {
         dg_storage_retain(copy.constant);
     if (copy.inputs && (copy.chain || !node->chain)) {
         copy.from_literals = node->op != DG_OP_INPUT && !(dg_ops[node->op].flags & DG_EFFECT);
+        copy.carries &= node->op == DG_OP_INPUT;
         for (int i = 0; i < node->num_inputs; i++) {
+            copy.carries |= dg_node_at(graph, node->inputs[i])->carries &&
+                            dg_kind_of(node->layout.dtype) == DG_FLOATS && dg_has_derivative(node->op, i);
             copy.inputs[i] = node->inputs[i];
             copy.from_literals &= dg_node_at(graph, node->inputs[i])->from_literals;
         }
@@ -131,4 +156,36 @@ dg_value dg_graph_structure(dg_graph *graph, dg_op op, int64_t index, dg_value f
                                           .attrs = {.index = index},
                                           .layout = dg_row_major(&dg_node_at(graph, first)->layout),
                                           .view = view ? *view : (dg_layout){0}});
+}
+
+/* ---- As a builder ---- */
+
+static dg_graph *graph_of(const dg_builder *b) {
+    return ((const dg_graph_builder *)b)->graph;
+}
+
+static dg_value build_op(dg_builder *b, dg_op op, const dg_attrs *attrs, int count, const dg_value *inputs) {
+    return dg_graph_op(graph_of(b), op, attrs, count, inputs);
+}
+
+static dg_value build_view(dg_builder *b, dg_value base, const dg_layout *picks) {
+    return dg_graph_view(graph_of(b), base, picks);
+}
+
+static dg_value build_update(dg_builder *b, dg_value base, dg_value part, const dg_layout *picks) {
+    return dg_graph_structure(graph_of(b), DG_OP_UPDATE, 0, base, part, picks);
+}
+
+static dg_value build_literal(dg_builder *b, const dg_tensor *tensor) {
+    return dg_graph_constant(graph_of(b), tensor);
+}
+
+static const dg_layout *built_layout(const dg_builder *b, dg_value value) {
+    return &dg_node_at(graph_of(b), value)->layout;
+}
+
+dg_graph_builder dg_builder_of(dg_graph *graph) {
+    return (dg_graph_builder){{build_op, build_view, build_update, build_literal, built_layout,
+                               graph->backend->host, &graph->error},
+                              graph};
 }

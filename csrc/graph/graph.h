@@ -3,26 +3,25 @@
  * Besides the ops that compute (ops/op.h), a graph holds these. "Picks" means that the node's `view` is a
  * layout over its first input taken as row-major, whichever way that input ends up lying in memory.
  *
- *   INPUT     Region `index` of the caller's memory (an argument or a weight), as a flat array.
+ *   INPUT     Region `index` of the caller's memory (an argument or a weight), row-major and often flat.
  *   CONSTANT  Data that the graph owns.
  *   VIEW      The elements that it picks.
  *   UPDATE    Its first input, with the picked elements replaced by its second.
- *   ARRANGE   Its input, lying as `view` says, or densely in that order. Gone after the layout pass.
- *   SNAPSHOT  Its input, out of reach of later stores. Gone after the layout pass.
- *   FOREIGN   Callback `index`, `capturable` if it only queues work on the device. Its RESULT nodes follow it
- * directly. CHECK     Stops the program unless its first input has the bytes of its second, a constant.
- *   OUTPUT    Result `index` of the program, lying as `view` says.
+ *   DETACH    Its input, past which no gradient flows. Gone after the layout pass, as are the next two.
+ *   ARRANGE   Its input, lying as `view` says, or densely in that order.
+ *   SNAPSHOT  Its input, out of reach of later stores.
+ *   FOREIGN   Callback `index`, `capturable` if it only queues work on the device. Its RESULT nodes follow.
+ *   CHECK     Stops the program unless its first input has the bytes of its second, a constant.
+ *   OUTPUT    A result of the program, lying as `view` says, or densely in `any_order`.
  *   STORE     Writes its second input to the picked elements of an INPUT. Stores come last, so a program that
  *             stops early has changed nothing that the caller can see. */
 #ifndef DG_GRAPH_GRAPH_H
 #define DG_GRAPH_GRAPH_H
 
-#include "ops/step.h"
+#include "ops/builder.h"
 
-/* A node's position. Builders return DG_NO_VALUE on failure, with the graph's `error` filled, and pass it
- * on when they are given it, so a sequence of them needs one test at the end. */
-typedef int32_t dg_value;
-enum { DG_NO_VALUE = -1, DG_MAX_NODES = 1 << 22 };
+/* A dg_value is a node's position. A function that gives DG_NO_VALUE has filled the graph's `error`. */
+enum { DG_MAX_NODES = 1 << 22 };
 
 /* A run of the caller's memory: an argument or a weight, or several that overlap. */
 typedef struct {
@@ -42,6 +41,7 @@ typedef struct {
     dg_storage *constant; /* row-major, on the host */
     dg_chain *chain;      /* as in dg_step */
     bool from_literals;   /* depends on no input and no foreign step */
+    bool carries;         /* gradients can flow through it, to an input that is given this flag */
 } dg_node;
 
 /* Owns its nodes' inputs, chains and constants. Start from {.backend = ...}. Values have no device: all of
@@ -50,6 +50,8 @@ typedef struct {
     const dg_backend *backend;
     DG_LIST(dg_node) nodes;
     bool placed; /* the layout pass has run */
+    bool
+        has_hidden_writes; /* a write went past autograd, which then differs from these values' derivatives */
     dg_error error;
 } dg_graph;
 
@@ -62,6 +64,11 @@ static inline dg_node *dg_node_at(const dg_graph *graph, dg_value value) {
 
 /* The node whose memory `value` lies in: itself, unless it is a view. */
 dg_value dg_graph_root(const dg_graph *graph, dg_value value);
+
+/* True of an op that computes or copies. */
+bool dg_does_work(const dg_node *node);
+bool dg_is_stored_to(const dg_graph *graph, dg_value input);
+int dg_most_operands(const dg_graph *graph);
 
 /* The layouts of the first `count` of `inputs`, for the caller to free. NULL if memory ran out. */
 dg_layout *dg_graph_layouts(const dg_graph *graph, int count, const dg_value *inputs);
@@ -79,6 +86,13 @@ dg_value dg_graph_conform(dg_graph *graph, dg_value value, const dg_layout *to);
 /* Adds a structural node. It has the dtype and shape of its first input. */
 dg_value dg_graph_structure(dg_graph *graph, dg_op op, int64_t index, dg_value first, dg_value second,
                             const dg_layout *view);
+
+/* Through which derivative rules add their ops to a graph. */
+typedef struct {
+    dg_builder base;
+    dg_graph *graph;
+} dg_graph_builder;
+dg_graph_builder dg_builder_of(dg_graph *graph);
 
 /* Checks every rule above, and every shape. A failure is a bug in dsgraph. */
 dg_status dg_graph_verify(const dg_graph *graph, dg_error *error);

@@ -42,6 +42,8 @@ static void print_node(FILE *out, const dg_graph *graph, dg_value value) {
         fprintf(out, "%s%%%d", i ? ", " : "", node->inputs[i]);
     fputc(')', out);
     print_attributes(out, node);
+    if (node->op == DG_OP_CONSTANT && dg_numel(&node->layout) == 1)
+        fprintf(out, " value=%g", dg_scalar_real(dg_scalar_load(node->layout.dtype, node->constant->data)));
     if (node->chain)
         print_chain(out, node->chain);
     if (node->op == DG_OP_VIEW || node->op == DG_OP_UPDATE || node->op == DG_OP_STORE)

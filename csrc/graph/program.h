@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct {
     dg_layout layout;
+    int64_t index;  /* its node's */
     int64_t anchor; /* the slot's offset in the arena */
 } dg_program_output;
 

@@ -62,7 +62,8 @@ static dg_status find_owners(builder *b) {
             b->program->constant_bytes += dg_round_up(node->constant->bytes, packed ? DG_WIDEST_LOAD : 1);
         } else if (node->op == DG_OP_OUTPUT) {
             assign(b, node->inputs[0], DG_IN_OUTPUT, b->program->outputs.count);
-            if (!DG_APPEND(b->program->outputs, (dg_program_output){.layout = node->view}))
+            if (!DG_APPEND(b->program->outputs,
+                           (dg_program_output){.layout = node->view, .index = node->attrs.index}))
                 return DG_OUT_OF_MEMORY(b->error);
         }
     }

@@ -9,6 +9,8 @@ typedef struct {
     dg_value value;   /* DG_NO_VALUE for a region that has not been used */
     dg_layout layout; /* how that value lies in it: dense, and all of it */
     dg_value input;   /* a region's INPUT node */
+    int64_t index;    /* and its attribute */
+    bool carries;
     bool written;
     bool imported;
 } record;
@@ -30,6 +32,7 @@ struct dg_recorder {
     unsigned precisions;
     bool stopped;
     bool refuses_imports;
+    bool follows_gradients;
     dg_give_up_handler *handler;
     void *context;
 };
@@ -42,6 +45,14 @@ dg_recorder *dg_current_recorder(void) {
 
 void dg_set_current_recorder(dg_recorder *recorder) {
     current = recorder;
+}
+
+uint64_t dg_recorder_id(const dg_recorder *recorder) {
+    return recorder ? recorder->id : 0;
+}
+
+bool dg_follows_gradients(const dg_recorder *recorder) {
+    return recorder && recorder->follows_gradients;
 }
 
 dg_recorder *dg_recorder_new(const dg_backend *host, int64_t num_regions, const dg_region *regions,
@@ -63,7 +74,8 @@ dg_recorder *dg_recorder_new(const dg_backend *host, int64_t num_regions, const 
     }
     for (int64_t i = 0; i < num_regions; i++) {
         recorder->regions[i] = regions[i];
-        recorder->records.items[recorder->records.count++] = (record){.value = DG_NO_VALUE};
+        recorder->records.items[recorder->records.count++] =
+            (record){.value = DG_NO_VALUE, .layout = {.rank = -1}, .index = i};
     }
     return recorder;
 }
@@ -121,6 +133,23 @@ void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules) {
         recorder->rules = *rules;
 }
 
+void dg_follow_gradients(dg_recorder *recorder, int64_t region) {
+    if (is_live(recorder))
+        recorder->follows_gradients = recorder->records.items[region].carries = true;
+}
+
+void dg_shape_region(dg_recorder *recorder, int64_t region, int64_t index, const dg_layout *layout) {
+    if (!is_live(recorder))
+        return;
+    recorder->records.items[region].layout = dg_row_major(layout);
+    recorder->records.items[region].index = index;
+}
+
+void dg_freeze_region(dg_recorder *recorder, int64_t region) {
+    if (is_live(recorder))
+        recorder->records.items[region].imported = true;
+}
+
 /* ---- Finding a tensor's memory ---- */
 
 static int64_t region_holding(const dg_recorder *recorder, const dg_tensor *tensor) {
@@ -155,10 +184,14 @@ static record *find(dg_recorder *recorder, const dg_tensor *tensor, dg_layout *l
               : (int64_t)((uintptr_t)dg_tensor_data(tensor) - recorder->regions[index].address);
     *layout = tensor->layout;
     layout->offset = distance / itemsize;
-    if (index < recorder->num_regions && found->value == DG_NO_VALUE) {
+    if (index < recorder->num_regions && found->value == DG_NO_VALUE && !found->imported) {
         dg_record_device(recorder, recorder->regions[index].backend);
-        found->layout = dg_flat(layout->dtype, recorder->regions[index].bytes / itemsize);
-        const dg_node input = {.op = DG_OP_INPUT, .attrs = {.index = index}, .layout = found->layout};
+        if (found->layout.rank < 0)
+            found->layout = dg_flat(layout->dtype, recorder->regions[index].bytes / itemsize);
+        const dg_node input = {.op = DG_OP_INPUT,
+                               .attrs = {.index = found->index},
+                               .layout = found->layout,
+                               .carries = found->carries};
         found->value = found->input = checked(recorder, dg_graph_add(&recorder->graph, &input));
     }
     if (!found->imported && (found->layout.dtype != layout->dtype || distance % itemsize))
@@ -191,7 +224,7 @@ static dg_value in_memory_order(dg_graph *graph, const record *memory) {
     return dg_graph_view(graph, memory->value, &permuted);
 }
 
-static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
+static dg_value read_memory(dg_recorder *recorder, const dg_tensor *tensor) {
     if (recorder->stopped)
         return DG_NO_VALUE;
     if (dg_numel(&tensor->layout) == 0)
@@ -206,6 +239,18 @@ static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
         return memory->value;
     return checked(recorder,
                    dg_graph_view(&recorder->graph, in_memory_order(&recorder->graph, memory), &layout));
+}
+
+static bool carries(const dg_recorder *recorder, dg_value value) {
+    return value != DG_NO_VALUE && dg_node_at(&recorder->graph, value)->carries;
+}
+
+static dg_value read_tensor(dg_recorder *recorder, const dg_tensor *tensor) {
+    const dg_value value = read_memory(recorder, tensor);
+    return tensor->cut && carries(recorder, value)
+               ? checked(recorder,
+                         dg_graph_structure(&recorder->graph, DG_OP_DETACH, 0, value, DG_NO_VALUE, NULL))
+               : value;
 }
 
 static void add_record(dg_recorder *recorder, dg_storage *storage, record memory) {
@@ -246,9 +291,15 @@ static void write_tensor(dg_recorder *recorder, const dg_tensor *tensor, dg_valu
     if (!memory)
         return;
     if (memory->imported) {
-        dg_give_up(recorder, "escape", "it writes to memory that belongs to NumPy or another library");
+        dg_give_up(recorder, "escape",
+                   memory - recorder->records.items < recorder->num_regions
+                       ? "it writes to a tensor that is taken as a constant"
+                       : "it writes to memory that belongs to NumPy or another library");
         return;
     }
+    /* The memory's other tensors keep their histories, which no one value can stand for. */
+    recorder->graph.has_hidden_writes |=
+        tensor->cut && (carries(recorder, value) || carries(recorder, memory->value));
     memory->written = true;
     if (memory - recorder->records.items < recorder->num_regions)
         defer_store(recorder, (pending_store){memory->input, value, layout});
@@ -348,9 +399,10 @@ void dg_record_foreign(dg_recorder *recorder, const dg_attrs *attrs, int num_inp
 }
 
 void dg_record_output(dg_recorder *recorder, int64_t index, const dg_tensor *tensor) {
+    const dg_layout dense = dg_is_dense(&tensor->layout) ? tensor->layout : dg_dense_like(&tensor->layout);
     if (is_live(recorder))
         checked(recorder, dg_graph_structure(&recorder->graph, DG_OP_OUTPUT, index,
-                                             read_tensor(recorder, tensor), DG_NO_VALUE, &tensor->layout));
+                                             read_tensor(recorder, tensor), DG_NO_VALUE, &dense));
 }
 
 void dg_record_stand_in(dg_recorder *recorder, dg_storage *storage, int64_t region) {

@@ -22,6 +22,10 @@ void dg_recorder_free(dg_recorder *recorder);
 dg_recorder *dg_current_recorder(void);
 void dg_set_current_recorder(dg_recorder *recorder);
 
+/* Never 0, except for NULL. */
+uint64_t dg_recorder_id(const dg_recorder *recorder);
+bool dg_follows_gradients(const dg_recorder *recorder);
+
 /* Every function from here on accepts a NULL recorder, or one that gave up, and then does nothing. */
 void dg_give_up(dg_recorder *recorder, const char *reason, const char *message);
 
@@ -33,6 +37,14 @@ const dg_backend *dg_recorded_device(const dg_recorder *recorder);
 unsigned dg_recorded_precisions(const dg_recorder *recorder);
 /* From now on, gives the ops that have such attributes the `tf32` and `asserts` of `rules`. */
 void dg_follow_rules(dg_recorder *recorder, const dg_attrs *rules);
+
+/* These come before any op. */
+/* Notes, from now on, where gradients stop, which tensors say by their `cut`. They start at these regions. */
+void dg_follow_gradients(dg_recorder *recorder, int64_t region);
+/* The region, which is all of this row-major tensor, will be input `index` and have its shape. */
+void dg_shape_region(dg_recorder *recorder, int64_t region, int64_t index, const dg_layout *layout);
+/* What is read from the region becomes a constant. */
+void dg_freeze_region(dg_recorder *recorder, int64_t region);
 
 /* `result` is new and dense. */
 void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int count, const dg_tensor *inputs,

@@ -44,6 +44,7 @@ static const char *check_structure(const dg_graph *graph, dg_value value, const 
         if (graph->placed && !dg_same_strides(&inputs[0], &node->view))
             return "lies wrongly";
         return same_type(&inputs[0], &node->view) && dg_is_dense(&node->view) ? NULL : "does not fit";
+    case DG_OP_DETACH:
     case DG_OP_ARRANGE:
     case DG_OP_SNAPSHOT:
         return graph->placed ? "outlived the layout pass" : NULL;

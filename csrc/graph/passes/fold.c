@@ -11,7 +11,7 @@
 static bool as_tensor(const dg_graph *graph, dg_value value, dg_tensor *tensor) {
     const dg_node *node = dg_node_at(graph, value);
     const dg_node *base = node->op == DG_OP_VIEW ? dg_node_at(graph, node->inputs[0]) : node;
-    *tensor = (dg_tensor){base->constant, node == base ? node->layout : node->view};
+    *tensor = (dg_tensor){.storage = base->constant, .layout = node == base ? node->layout : node->view};
     return base->op == DG_OP_CONSTANT;
 }
 
@@ -21,7 +21,8 @@ static dg_status evaluate(const dg_node *node, const dg_tensor *inputs, const dg
     if (node->op != DG_OP_UPDATE)
         return dg_run_op(node->op, &node->attrs, node->num_inputs, inputs, result, error);
     DG_TRY(dg_run_op(DG_OP_CAST, &copy, 1, &inputs[0], result, error));
-    return dg_run_op(DG_OP_CAST, &copy, 1, &inputs[1], &(dg_tensor){result->storage, node->view}, error);
+    return dg_run_op(DG_OP_CAST, &copy, 1, &inputs[1],
+                     &(dg_tensor){.storage = result->storage, .layout = node->view}, error);
 }
 
 static dg_value fold(dg_graph *graph, const dg_node *node, int64_t *spent) {
@@ -47,6 +48,8 @@ static dg_value fold_node(const dg_rewriter *rewriter, dg_node *node) {
     dg_graph *graph = rewriter->to;
     if (node->op == DG_OP_CHECK && dg_node_at(graph, node->inputs[0])->from_literals)
         return DG_DROPPED;
+    if (node->op == DG_OP_DETACH && node->from_literals)
+        return node->inputs[0];
     if (!node->from_literals || node->op == DG_OP_CONSTANT || node->op == DG_OP_ARRANGE ||
         node->op == DG_OP_SNAPSHOT)
         return dg_graph_add(graph, node);

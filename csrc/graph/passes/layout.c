@@ -57,6 +57,9 @@ static dg_value place_output(dg_graph *graph, dg_node *node, claims *claimed) {
             return DG_NO_VALUE;
         }
     }
+    if (node->attrs.any_order)
+        node->view = dg_dense_like(&dg_node_at(graph, node->inputs[0])->layout);
+    node->view.offset = 0;
     dg_value root = dg_graph_root(graph, node->inputs[0]);
     const dg_node *source = dg_node_at(graph, root);
     if (source->op == DG_OP_INPUT || source->op == DG_OP_CONSTANT || claimed->items[root] ||
@@ -104,6 +107,8 @@ static dg_value place_node(const dg_rewriter *rewriter, dg_node *node) {
         return place_view(graph, node);
     case DG_OP_UPDATE:
         return place_update(graph, node);
+    case DG_OP_DETACH:
+        return node->inputs[0];
     case DG_OP_ARRANGE:
         return arrange(graph, node->inputs[0], &node->view);
     case DG_OP_SNAPSHOT:

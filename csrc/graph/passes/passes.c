@@ -2,8 +2,10 @@
 
 #include <stdlib.h>
 
-dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *error) {
-    dg_graph to = {.backend = graph->backend, .placed = graph->placed};
+dg_status dg_rewrite_into(const dg_graph *graph, dg_rule *rule, void *context, dg_graph *result,
+                          dg_error *error) {
+    dg_graph to = {
+        .backend = graph->backend, .placed = graph->placed, .has_hidden_writes = graph->has_hidden_writes};
     DG_LIST(dg_value) inputs = {0};
     dg_value *renamed = dg_zeroed(graph->nodes.count, sizeof *renamed);
     dg_rewriter rewriter = {graph, &to, renamed, 0, context};
@@ -25,18 +27,37 @@ dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *er
     }
     free(inputs.items);
     free(renamed);
-    dg_graph_clear(status == DG_OK ? graph : &to);
     if (status == DG_OK)
-        *graph = to;
+        *result = to;
+    else
+        dg_graph_clear(&to);
     return status;
 }
 
-dg_status dg_optimize(dg_graph *graph, dg_error *error) {
-    static dg_pass *const pipeline[] = {dg_drop_dead, dg_fold_constants, dg_simplify,       dg_merge_common,
-                                        dg_drop_dead, dg_sink_checks,    dg_choose_layouts, dg_fuse};
-    for (int i = 0; i < DG_COUNT(pipeline); i++) {
-        DG_TRY(pipeline[i](graph, error));
+dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *error) {
+    dg_graph result;
+    DG_TRY(dg_rewrite_into(graph, rule, context, &result, error));
+    dg_graph_clear(graph);
+    *graph = result;
+    return DG_OK;
+}
+
+static dg_status run_passes(dg_graph *graph, dg_pass *const *passes, dg_error *error) {
+    for (; *passes; passes++) {
+        DG_TRY((*passes)(graph, error));
         DG_TRY(dg_graph_verify(graph, error));
     }
     return DG_OK;
+}
+
+dg_status dg_optimize_values(dg_graph *graph, dg_error *error) {
+    return run_passes(
+        graph,
+        (dg_pass *[]){dg_drop_dead, dg_fold_constants, dg_simplify, dg_merge_common, dg_drop_dead, NULL},
+        error);
+}
+
+dg_status dg_optimize(dg_graph *graph, dg_error *error) {
+    DG_TRY(dg_optimize_values(graph, error));
+    return run_passes(graph, (dg_pass *[]){dg_sink_checks, dg_choose_layouts, dg_fuse, NULL}, error);
 }

@@ -7,12 +7,15 @@
 /* Runs them all, and verifies the graph after each. */
 dg_status dg_optimize(dg_graph *graph, dg_error *error);
 
+/* Only those that leave layouts and kernels open. */
+dg_status dg_optimize_values(dg_graph *graph, dg_error *error);
+
 typedef dg_status dg_pass(dg_graph *graph, dg_error *error);
 dg_pass dg_fold_constants, dg_simplify, dg_merge_common, dg_drop_dead, dg_sink_checks, dg_choose_layouts,
     dg_fuse;
 
 /* What a rule returns for a node that nothing will use. */
-enum { DG_DROPPED = -2 };
+enum { DG_DROPPED = DG_ABSENT };
 
 typedef struct {
     const dg_graph *from;
@@ -28,5 +31,8 @@ typedef dg_value dg_rule(const dg_rewriter *rewriter, dg_node *node);
 
 /* On failure the graph is unchanged. */
 dg_status dg_rewrite(dg_graph *graph, dg_rule *rule, void *context, dg_error *error);
+/* Fills `result`, for the caller to clear, unless it fails. */
+dg_status dg_rewrite_into(const dg_graph *graph, dg_rule *rule, void *context, dg_graph *result,
+                          dg_error *error);
 
 #endif
