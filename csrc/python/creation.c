@@ -1,5 +1,5 @@
 /* Tensors from Python's values. What these functions make is a literal to the recorder. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 #include <math.h>
 
@@ -73,14 +73,14 @@ static PyObject *tensor_function(PyObject *module, PyObject *args, PyObject *kwa
                                      (char *[]){"data", "dtype", "device", "requires_grad", NULL}, &data,
                                      dg_parse_dtype, &dtype, dg_parse_device, &device, &requires_grad))
         return NULL;
-    if (requires_grad)
-        return PyErr_Format(PyExc_NotImplementedError, "tensor: this version of dsgraph has no autograd");
-    PyObject *result = dg_is_tensor(data) ? Py_NewRef(data) : dg_from_nested(data, &dtype);
+    PyObject *result = dg_is_tensor(data) ? dg_detached(data) : dg_from_nested(data, &dtype);
     if (!result)
         return NULL;
     dg_layout layout = dg_dense_like(&dg_tensor_of(result)->layout);
     layout.dtype = dtype == DG_NUM_DTYPES ? layout.dtype : dtype;
     Py_SETREF(result, dg_copied_to(result, device, &layout));
+    if (result && requires_grad && !dg_set_requires_grad(result, true))
+        Py_CLEAR(result);
     return result;
 }
 

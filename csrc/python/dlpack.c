@@ -121,7 +121,7 @@ static PyObject *make_capsule(const dg_tensor *tensor, bool is_versioned, bool i
     exported *self = malloc(sizeof *self);
     if (!self)
         return PyErr_NoMemory();
-    self->tensor = (dg_tensor){dg_storage_retain(tensor->storage), tensor->layout};
+    self->tensor = (dg_tensor){.storage = dg_storage_retain(tensor->storage), .layout = tensor->layout};
     dg_layout *layout = &self->tensor.layout;
     const int ordinal = dg_cuda_ordinal(tensor->storage->backend);
     const dl_tensor described = {ordinal < 0 || dg_numel(layout) ? dg_tensor_data(tensor) : NULL,

@@ -1,5 +1,5 @@
 /* Elementwise functions, methods, in-place forms and operators, with torch's type promotion. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 /* ---- Promotion ---- */
 
@@ -74,17 +74,15 @@ static PyObject *power(PyObject *base, PyObject *exponent) {
                             exponent);
     if (dg_kind_of(dtype) != DG_FLOATS || (value == 3 && dg_is_half(dtype)))
         return binary(DG_OP_POW, base, exponent);
-    if (value == 0.5 || value == -0.5 || value == -1)
-        return apply_as(value == 0.5  ? DG_OP_SQRT
-                        : value == -1 ? DG_OP_RECIPROCAL
-                                      : DG_OP_RSQRT,
-                        (PyObject *[3]){base}, dtype);
-    if (value != 2 && value != 3)
-        return binary(DG_OP_POW, base, exponent);
-    PyObject *result = binary(DG_OP_MUL, base, base);
-    if (value == 3)
-        Py_XSETREF(result, binary(DG_OP_MUL, result, base));
-    return result;
+    static const struct {
+        double exponent;
+        dg_op op;
+    } cheaper[] = {
+        {2, DG_OP_SQUARE}, {3, DG_OP_CUBE}, {0.5, DG_OP_SQRT}, {-0.5, DG_OP_RSQRT}, {-1, DG_OP_RECIPROCAL}};
+    for (int i = 0; i < DG_COUNT(cheaper); i++)
+        if (value == cheaper[i].exponent)
+            return dg_presented(apply_as(cheaper[i].op, (PyObject *[3]){base}, dtype), "pow");
+    return binary(DG_OP_POW, base, exponent);
 }
 
 PyObject *dg_elementwise(dg_op op, PyObject *const *operands) {
@@ -98,7 +96,7 @@ static PyObject *store_in(const char *op, PyObject *self, PyObject *result) {
         Py_SETREF(result,
                   PyErr_Format(PyExc_TypeError, "%s: a %s result cannot be written in place to a %s tensor",
                                op, dg_dtype_name(dg_layout_of(result).dtype), dg_dtype_name(dtype)));
-    Py_XSETREF(result, dg_write(op, self, result));
+    Py_XSETREF(result, dg_assign(op, self, result, true));
     return result;
 }
 
@@ -225,6 +223,19 @@ static PyObject *bounded(dg_op op, PyObject *tensor, PyObject *bound) {
                         dg_dtype_name(dg_layout_of(tensor).dtype), bound);
 }
 
+static bool is_plain_bound(PyObject *bound) {
+    return bound == Py_None || PyFloat_Check(bound) || PyLong_Check(bound) || dg_is_numpy_number(bound);
+}
+
+/* One op, whose gradient at a bound is zero. A tensor as a bound gets half of it there, as in maximum. */
+static PyObject *clamp_to_numbers(PyObject *self, PyObject *low, PyObject *high) {
+    PyObject *open_end = PyFloat_FromDouble(low == Py_None ? -INFINITY : INFINITY);
+    PyObject *operands[3] = {self, low == Py_None ? open_end : low, high == Py_None ? open_end : high};
+    PyObject *result = open_end ? dg_elementwise(DG_OP_CLAMP, operands) : NULL;
+    Py_XDECREF(open_end);
+    return result;
+}
+
 static PyObject *clamp(PyObject *self, PyObject *args, PyObject *kwargs) {
     PyObject *low = Py_None;
     PyObject *high = Py_None;
@@ -232,6 +243,8 @@ static PyObject *clamp(PyObject *self, PyObject *args, PyObject *kwargs) {
         return NULL;
     if (low == Py_None && high == Py_None)
         return PyErr_Format(PyExc_ValueError, "clamp: give min, max or both");
+    if (dg_kind_of(dg_layout_of(self).dtype) == DG_FLOATS && is_plain_bound(low) && is_plain_bound(high))
+        return clamp_to_numbers(self, low, high);
     PyObject *result = low == Py_None ? Py_NewRef(self) : bounded(DG_OP_MAXIMUM, self, low);
     if (high != Py_None)
         Py_XSETREF(result, bounded(DG_OP_MINIMUM, result, high));

@@ -1,6 +1,6 @@
 /* Runs ops and copies on Tensor objects. Each call holds its own references to the storages, since another
  * thread may rebind a tensor's data while the GIL is released. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 #include "graph/apply.h"
 #include "graph/recorder.h"
@@ -8,8 +8,11 @@
 enum { FEW_OPERANDS = 4, WORTH_RELEASING = 4096 };
 
 static dg_tensor hold(PyObject *tensor) {
-    dg_storage_retain(dg_tensor_of(tensor)->storage);
-    return *dg_tensor_of(tensor);
+    dg_tensor held = *dg_tensor_of(tensor);
+    dg_storage_retain(held.storage);
+    const dg_recorder *recorder = dg_current_recorder();
+    held.cut = recorder && (!dg_grad_mode() || dg_history_of(tensor)->cut_in == dg_recorder_id(recorder));
+    return held;
 }
 
 /* On a device even a small op may have to compile or wait. */
@@ -40,7 +43,7 @@ PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const
         inputs[i] = hold(tensors[i]);
         slow |= may_take_long(&inputs[i]);
     }
-    dg_tensor result;
+    dg_tensor result = {0};
     dg_error error;
     PyThreadState *state = release_gil(slow);
     const dg_status status = dg_apply(op, attrs, count, count ? inputs : NULL, &result, &error);
@@ -49,21 +52,21 @@ PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const
         dg_storage_release(inputs[i].storage);
     if (inputs != few)
         PyMem_Free(inputs);
-    return status == DG_OK ? dg_wrap(result) : dg_raise(&error);
+    return status == DG_OK ? dg_tracked(dg_wrap(result), op, attrs, count, tensors) : dg_raise(&error);
 }
 
 PyObject *dg_copied_to(PyObject *tensor, const dg_backend *device, const dg_layout *layout) {
     if (!tensor)
         return NULL;
     const dg_tensor from = hold(tensor);
-    dg_tensor result;
+    dg_tensor result = {0};
     dg_error error;
     PyThreadState *state =
         release_gil(may_take_long(&from) || dg_numel(layout) >= WORTH_RELEASING || !dg_is_host(device));
     const dg_status status = dg_copy_as(&from, device, layout, &result, &error);
     restore_gil(state);
     dg_storage_release(from.storage);
-    return status == DG_OK ? dg_wrap(result) : dg_raise(&error);
+    return status == DG_OK ? dg_lent(tensor, dg_wrap(result)) : dg_raise(&error);
 }
 
 PyObject *dg_copied(PyObject *tensor, const dg_layout *layout) {
@@ -91,6 +94,7 @@ PyObject *dg_write(const char *op, PyObject *to, PyObject *from) {
     PyThreadState *state = release_gil(may_take_long(&destination) || may_take_long(&source));
     const dg_status status = dg_copy_into(op, &destination, &source, &error);
     restore_gil(state);
+    destination.storage->version += status == DG_OK;
     dg_storage_release(destination.storage);
     dg_storage_release(source.storage);
     return status == DG_OK ? Py_NewRef(to) : dg_raise(&error);
@@ -100,13 +104,14 @@ PyObject *dg_write(const char *op, PyObject *to, PyObject *from) {
 
 static PyObject *clone_method(PyObject *self, PyObject *unused) {
     (void)unused;
-    return copied_like(self, dg_device_of_tensor(self), dg_layout_of(self).dtype);
+    return dg_as_copy("clone", self, copied_like(self, dg_device_of_tensor(self), dg_layout_of(self).dtype));
 }
 
 static PyObject *contiguous_method(PyObject *self, PyObject *unused) {
     (void)unused;
     const dg_layout layout = dg_row_major(&dg_tensor_of(self)->layout);
-    return dg_is_row_major(&dg_tensor_of(self)->layout) ? Py_NewRef(self) : dg_copied(self, &layout);
+    return dg_is_row_major(&dg_tensor_of(self)->layout) ? Py_NewRef(self)
+                                                        : dg_as_copy("clone", self, dg_copied(self, &layout));
 }
 
 static PyObject *to_method(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -123,14 +128,17 @@ static PyObject *to_method(PyObject *self, PyObject *args, PyObject *kwargs) {
     } else if (!(PyUnicode_Check(first) ? dg_parse_device(first, &device) : dg_parse_dtype(first, &dtype))) {
         return NULL;
     }
-    return copy || device != dg_device_of_tensor(self) ? copied_like(self, device, dtype)
-                                                       : dg_cast(self, dtype);
+    return dg_as_copy("to_copy", self,
+                      copy || device != dg_device_of_tensor(self) ? copied_like(self, device, dtype)
+                                                                  : dg_cast(self, dtype));
 }
 
 static PyObject *cpu_method(PyObject *self, PyObject *unused) {
     (void)unused;
     const dg_backend *device = dg_device_of_tensor(self);
-    return dg_is_host(device) ? Py_NewRef(self) : copied_like(self, device->host, dg_layout_of(self).dtype);
+    return dg_is_host(device)
+               ? Py_NewRef(self)
+               : dg_as_copy("to_copy", self, copied_like(self, device->host, dg_layout_of(self).dtype));
 }
 
 static PyObject *cuda_method(PyObject *self, PyObject *unused) {
@@ -141,7 +149,7 @@ static PyObject *cuda_method(PyObject *self, PyObject *unused) {
 
 static PyObject *copy_method(PyObject *self, PyObject *source) {
     PyObject *result = dg_as_operand("copy_", source, dg_layout_of(self).dtype);
-    Py_XSETREF(result, dg_write("copy_", self, result));
+    Py_XSETREF(result, dg_assign("copy_", self, result, false));
     return result;
 }
 
@@ -152,8 +160,11 @@ static PyObject *zero_method(PyObject *self, PyObject *unused) {
 
 static PyObject *deep_copy_method(PyObject *self, PyObject *memo) {
     (void)memo;
-    PyObject *copy = clone_method(self, NULL);
+    PyObject *copy = dg_detached(self);
+    Py_XSETREF(copy, copy ? clone_method(copy, NULL) : NULL);
     Py_XSETREF(copy, copy ? PyObject_CallOneArg((PyObject *)Py_TYPE(self), copy) : NULL);
+    if (copy && !dg_set_requires_grad(copy, dg_requires_grad(self)))
+        Py_CLEAR(copy);
     return copy;
 }
 

@@ -1,6 +1,6 @@
 /* Indexing by integers, slices, None and Ellipsis, which gives views. Indexing by tensors, arrays and lists
  * is built from gather, in dsgraph/_indexing.py. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 static bool is_basic(PyObject *item) {
     return item == Py_None || item == Py_Ellipsis || PySlice_Check(item) ||
@@ -14,16 +14,31 @@ static bool all_basic(PyObject *items) {
     return true;
 }
 
-static bool add_axis(dg_layout *layout, int64_t size, int64_t stride) {
-    if (layout->rank == DG_MAX_RANK)
+/* A view is worked out twice over: in the tensor's memory, and as picks from it (ops/builder.h). */
+enum { IN_MEMORY, AS_PICKS, WAYS };
+typedef struct {
+    dg_layout from[WAYS], to[WAYS];
+} indexing;
+
+/* It takes `step` elements at a time along `axis`, which may be just past the last. */
+static bool add_axis(indexing *x, int64_t size, int axis, int64_t step) {
+    if (x->to[0].rank == DG_MAX_RANK)
         return PyErr_Format(PyExc_IndexError, "tensors have at most %d dimensions", DG_MAX_RANK);
-    layout->shape[layout->rank] = size;
-    layout->strides[layout->rank++] = stride;
+    for (int way = 0; way < WAYS; way++) {
+        dg_layout *to = &x->to[way];
+        to->shape[to->rank] = size;
+        to->strides[to->rank++] = axis < x->from[way].rank ? x->from[way].strides[axis] * step : 1;
+    }
     return true;
 }
 
-static bool index_axis(PyObject *item, const dg_layout *from, int axis, dg_layout *layout) {
-    const Py_ssize_t size = from->shape[axis];
+static void skip(indexing *x, int axis, int64_t count) {
+    for (int way = 0; way < WAYS; way++)
+        x->to[way].offset += count * x->from[way].strides[axis];
+}
+
+static bool index_axis(PyObject *item, indexing *x, int axis) {
+    const Py_ssize_t size = x->from[0].shape[axis];
     Py_ssize_t start = 0, stop = 0, step = 1;
     if (!PySlice_Check(item)) {
         start = PyNumber_AsSsize_t(item, PyExc_IndexError);
@@ -32,7 +47,7 @@ static bool index_axis(PyObject *item, const dg_layout *from, int axis, dg_layou
         if (start < -size || start >= size)
             return PyErr_Format(PyExc_IndexError, "index %zd is out of range for dimension %d of size %zd",
                                 start, axis, size);
-        layout->offset += (start < 0 ? start + size : start) * from->strides[axis];
+        skip(x, axis, start < 0 ? start + size : start);
         return true;
     }
     if (PySlice_Unpack(item, &start, &stop, &step) < 0)
@@ -40,8 +55,8 @@ static bool index_axis(PyObject *item, const dg_layout *from, int axis, dg_layou
     if (step < 0)
         return PyErr_Format(PyExc_ValueError, "a slice's step must be positive, got %zd", step);
     const Py_ssize_t length = PySlice_AdjustIndices(size, &start, &stop, step);
-    layout->offset += start * from->strides[axis];
-    return add_axis(layout, length, from->strides[axis] * (length > 1 ? step : 1));
+    skip(x, axis, start);
+    return add_axis(x, length, axis, length > 1 ? step : 1);
 }
 
 static PyObject *basic_view(PyObject *tensor, PyObject *items) {
@@ -55,20 +70,22 @@ static PyObject *basic_view(PyObject *tensor, PyObject *items) {
     if (spare < 0 || ellipses > 1)
         return PyErr_Format(PyExc_IndexError, "too many %s for a tensor of shape %s",
                             spare < 0 ? "indices" : "ellipses", dg_shape_text(&from).text);
-    dg_layout layout = {.dtype = from.dtype, .offset = from.offset};
+    indexing x = {{from, dg_row_major(&from)},
+                  {{.dtype = from.dtype, .offset = from.offset}, {.dtype = from.dtype}}};
     int axis = 0;
     bool fine = true;
     /* One more than there are items: an ellipsis at the end is implied. */
     for (Py_ssize_t i = 0; fine && i <= PyTuple_GET_SIZE(items); i++) {
         PyObject *item = i < PyTuple_GET_SIZE(items) ? PyTuple_GET_ITEM(items, i) : Py_Ellipsis;
         if (item == Py_None)
-            fine = add_axis(&layout, 1, axis < from.rank ? from.shape[axis] * from.strides[axis] : 1);
+            fine = add_axis(&x, 1, axis, axis < from.rank ? from.shape[axis] : 1);
         else if (item != Py_Ellipsis)
-            fine = index_axis(item, &from, axis++, &layout);
+            fine = index_axis(item, &x, axis++);
         for (; fine && item == Py_Ellipsis && spare > 0; spare--, axis++)
-            fine = add_axis(&layout, from.shape[axis], from.strides[axis]);
+            fine = add_axis(&x, from.shape[axis], axis, 1);
     }
-    return fine ? dg_view(tensor, &layout) : NULL;
+    const char *name = x.to[0].rank < from.rank ? "select" : "slice";
+    return fine ? dg_as_view(name, tensor, &x.to[AS_PICKS], dg_view(tensor, &x.to[IN_MEMORY])) : NULL;
 }
 
 static PyObject *as_items(PyObject *index) {
@@ -92,7 +109,7 @@ static PyObject *assign(PyObject *destination, PyObject *value) {
         return NULL;
     const int64_t extra = dg_max(0, dg_layout_of(result).rank - dg_layout_of(destination).rank);
     Py_SETREF(result, dg_squeezed(result, (INT64_C(1) << extra) - 1));
-    Py_XSETREF(result, dg_write("assignment", destination, result));
+    Py_XSETREF(result, dg_assign("assignment", destination, result, false));
     return result;
 }
 

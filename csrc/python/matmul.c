@@ -1,5 +1,5 @@
 /* torch.matmul's rules for vectors and batches, on top of the op that takes equal batches of matrices. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 /* A view with the leading dimensions stretched to those of `batches`. */
 static PyObject *stretched(PyObject *matrices, const dg_layout *batches) {
@@ -8,7 +8,7 @@ static PyObject *stretched(PyObject *matrices, const dg_layout *batches) {
     for (int back = 1; back <= 2; back++)
         wanted.shape[wanted.rank - back] = layout.shape[layout.rank - back];
     dg_broadcast(&layout, &wanted, &layout);
-    return dg_view(matrices, &layout);
+    return dg_lent(matrices, dg_view(matrices, &layout));
 }
 
 /* Integers have no kernel of their own: they are multiplied out and summed. */
@@ -84,7 +84,7 @@ PyObject *dg_matmul(PyObject *left, PyObject *right) {
 done:
     Py_XDECREF(a);
     Py_XDECREF(b);
-    return result;
+    return dg_presented(result, NULL);
 }
 
 const dg_method dg_matmul_methods[] = {

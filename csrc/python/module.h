@@ -14,7 +14,7 @@
 /* Filled once. Like NumPy, on which it depends, the module loads into one interpreter per process. */
 typedef struct {
     PyTypeObject *tensor_type, *dtype_type, *snapshot_type, *program_type, *replay_type, *cache_type,
-        *graphed_type;
+        *graphed_type, *node_type, *graph_type;
     PyObject *dtypes[DG_NUM_DTYPES];
 } dg_module_state;
 extern dg_module_state dg_py;
@@ -22,14 +22,17 @@ extern dg_module_state dg_py;
 /* Each adds its types or functions to the module. */
 int dg_init_dtypes(PyObject *module);
 int dg_init_tensor(PyObject *module);
+int dg_init_node(PyObject *module);
 int dg_init_numpy(PyObject *module);
 int dg_init_walk(PyObject *module);
 int dg_init_snapshot(PyObject *module);
 int dg_init_recording(PyObject *module);
+int dg_init_program(PyObject *module);
+int dg_init_graph(PyObject *module);
 int dg_init_replay(PyObject *module);
 int dg_init_graphed(PyObject *module);
 extern PyMethodDef dg_creation_functions[], dg_device_functions[], dg_host_functions[], dg_dlpack_functions[],
-    dg_primitive_functions[], dg_torch_functions[];
+    dg_primitive_functions[], dg_torch_functions[], dg_backward_functions[], dg_custom_node_functions[];
 
 /* For method tables, whose one function type stands for several. */
 #define DG_CFUNCTION(function) ((PyCFunction)(void (*)(void))(function))
@@ -53,6 +56,9 @@ PyObject *dg_call_python(const char *module, const char *function, const char *f
 
 /* A storage's `release` for memory that a Python object owns. Takes the GIL if it has to. */
 void dg_release_object(void *owner);
+
+/* Frees the text. NULL stands for a lack of memory. */
+PyObject *dg_take_text(char *text);
 
 PyObject *dg_int_tuple(int count, const int64_t *values);
 /* Reads one integer or a sequence of up to DG_MAX_RANK of them. Returns how many, or -1. */

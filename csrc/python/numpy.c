@@ -76,12 +76,13 @@ PyObject *dg_import(const dg_memory *memory, void (*release)(void *), void *owne
     /* Owners may give an empty tensor no address, which to us would mean a symbolic one. */
     static _Alignas(DG_ALIGNMENT) char nothing;
     const int64_t bytes = dg_bytes(&memory->layout);
-    const dg_tensor tensor = {
-        dg_storage_wrap(memory->backend, bytes ? memory->address : &nothing, bytes, release, owner),
-        memory->layout};
+    const dg_tensor tensor = {.storage = dg_storage_wrap(memory->backend, bytes ? memory->address : &nothing,
+                                                         bytes, release, owner),
+                              .layout = memory->layout};
     if (!tensor.storage)
         return PyErr_NoMemory();
     tensor.storage->read_only = memory->read_only;
+    tensor.storage->imported = true;
     dg_record_import(dg_current_recorder(), &tensor);
     return dg_wrap(tensor);
 }

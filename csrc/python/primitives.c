@@ -1,6 +1,6 @@
 /* Functions of several tensors, and the private ones that the layers and the torch recorder are built from.
  */
-#include "python/tensor.h"
+#include "python/node.h"
 
 #include "cpu/cpu.h"
 
@@ -47,7 +47,7 @@ static PyObject *join(const char *op, bool new_axis, PyObject *sequence, int64_t
             Py_CLEAR(list);
     }
     Py_XSETREF(list, execute_on_list(DG_OP_CAT, &(dg_attrs){.axis = axis}, list));
-    return list;
+    return dg_presented(list, op);
 }
 
 static PyObject *join_function(const char *format, bool new_axis, PyObject *args, PyObject *kwargs) {
@@ -56,7 +56,7 @@ static PyObject *join_function(const char *format, bool new_axis, PyObject *args
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, format, (char *[]){"tensors", "dim", NULL}, &tensors,
                                      &axis))
         return NULL;
-    return join(strchr(format, ':') + 1, new_axis, tensors, axis);
+    return join(new_axis ? "stack" : "cat", new_axis, tensors, axis);
 }
 
 static PyObject *cat_function(PyObject *module, PyObject *args, PyObject *kwargs) {
@@ -143,6 +143,11 @@ static PyObject *apply_function(PyObject *module, PyObject *args, PyObject *kwar
     return result;
 }
 
+static PyObject *as_tensor_function(PyObject *module, PyObject *data) {
+    (void)module;
+    return dg_as_tensor("Tensor", data);
+}
+
 static PyObject *op_names_function(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *names = PyDict_New();
@@ -179,7 +184,9 @@ static PyObject *as_strided_function(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!OOL:as_strided", dg_py.tensor_type, &base, &shape, &strides, &offset))
         return NULL;
     dg_layout layout = {.dtype = dg_layout_of(base).dtype, .offset = dg_layout_of(base).offset + offset};
-    return dg_parse_layout("as_strided", shape, strides, &layout) ? dg_view(base, &layout) : NULL;
+    return dg_parse_layout("as_strided", shape, strides, &layout)
+               ? dg_as_strided_view(base, dg_view(base, &layout))
+               : NULL;
 }
 
 static PyObject *may_repeat_function(PyObject *module, PyObject *args) {
@@ -215,6 +222,8 @@ PyMethodDef dg_primitive_functions[] = {
      "elsewhere."},
     {"apply", DG_CFUNCTION(apply_function), DG_KEYWORDS,
      "apply($module, op, operands, /, **attributes)\n--\n\nOne op of the table; see csrc/ops/op.h."},
+    {"as_tensor", as_tensor_function, METH_O,
+     "as_tensor($module, data, /)\n--\n\nA tensor itself, or one over an array."},
     {"op_names", op_names_function, METH_NOARGS,
      "op_names($module, /)\n--\n\nThe ops that compute, each with whether it is elementwise."},
     {"as_strided", as_strided_function, METH_VARARGS,

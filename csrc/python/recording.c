@@ -297,9 +297,12 @@ static const dg_tensor *tensor_argument(PyObject *object) {
 static PyObject *output_method(PyObject *self, PyObject *args) {
     long long index = 0;
     PyObject *tensor = NULL;
-    if (!PyArg_ParseTuple(args, "LO!:output", &index, dg_py.tensor_type, &tensor))
+    int may_be_cut = 0;
+    if (!PyArg_ParseTuple(args, "LO!|p:output", &index, dg_py.tensor_type, &tensor, &may_be_cut))
         return NULL;
-    dg_record_output(cast(self)->recorder, index, dg_tensor_of(tensor));
+    dg_tensor value = *dg_tensor_of(tensor);
+    value.cut = may_be_cut && dg_history_of(tensor)->cut_in == dg_recorder_id(cast(self)->recorder);
+    dg_record_output(cast(self)->recorder, index, &value);
     Py_RETURN_NONE;
 }
 
@@ -346,15 +349,91 @@ static PyObject *survivors_method(PyObject *self, PyObject *unused) {
     return PyLong_FromLongLong(dg_surviving_storages(cast(self)->recorder));
 }
 
-static PyObject *finish_method(PyObject *self, PyObject *unused) {
-    (void)unused;
-    dg_graph graph = {.backend = &dg_cpu_backend};
-    if (!dg_recorder_finish(cast(self)->recorder, &graph))
-        return cast(self)->lost[0] ? raise_lost(cast(self)) : Py_NewRef(Py_None);
-    if (dg_require_device(graph.backend))
-        return dg_new_program(&graph, cast(self)->num_regions, dg_recorded_regions(cast(self)->recorder));
+/* ---- Gradients and traces ---- */
+
+static bool has_region(PyObject *self, int64_t region) {
+    return (region >= 0 && region < cast(self)->num_regions) ||
+           PyErr_Format(PyExc_IndexError, "there is no such region");
+}
+
+static PyObject *follow_gradients_method(PyObject *self, PyObject *argument) {
+    const Py_ssize_t region = PyLong_AsSsize_t(argument);
+    if (PyErr_Occurred() || !has_region(self, region))
+        return NULL;
+    dg_follow_gradients(cast(self)->recorder, region);
+    Py_RETURN_NONE;
+}
+
+static PyObject *declare_method(PyObject *self, PyObject *args) {
+    long long region = 0, index = -1;
+    PyObject *tensor = NULL;
+    if (!PyArg_ParseTuple(args, "L|LO!:declare", &region, &index, dg_py.tensor_type, &tensor) ||
+        !has_region(self, region))
+        return NULL;
+    if (tensor)
+        dg_shape_region(cast(self)->recorder, region, index, &dg_tensor_of(tensor)->layout);
+    else
+        dg_freeze_region(cast(self)->recorder, region);
+    Py_RETURN_NONE;
+}
+
+static PyObject *only_saved_method(PyObject *self, PyObject *tensors) {
+    return dg_count_only_saved(tensors, dg_recorder_id(cast(self)->recorder));
+}
+
+static bool parse_variables(PyObject *self, PyObject *list, dg_differential *d) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
+        PyObject *tensor = NULL;
+        long long region = 0, offset = 0;
+        if (!PyArg_Parse(PyList_GET_ITEM(list, i), "(LO!L)", &region, dg_py.tensor_type, &tensor, &offset) ||
+            !has_region(self, region))
+            return false;
+        dg_variable variable = {region, dg_layout_of(tensor)};
+        variable.picks.offset = offset;
+        if (!DG_APPEND(d->variables, variable))
+            return PyErr_NoMemory();
+    }
+    return true;
+}
+
+/* ---- The end ---- */
+
+/* Borrows `self` on success, and None if the recorder gave up. */
+static PyObject *take_graph(PyObject *self, dg_graph *graph) {
+    if (!dg_recorder_finish(cast(self)->recorder, graph))
+        return cast(self)->lost[0] ? raise_lost(cast(self)) : Py_None;
+    return dg_require_device(graph->backend) ? self : NULL;
+}
+
+static PyObject *finish_method(PyObject *self, PyObject *args) {
+    PyObject *variables = NULL;
+    const char *stable = NULL;
+    Py_ssize_t count = 0;
+    if (!PyArg_ParseTuple(args, "O!y#:finish", &PyList_Type, &variables, &stable, &count))
+        return NULL;
+    if (count != cast(self)->num_regions)
+        return PyErr_Format(PyExc_ValueError, "finish: expected a flag for each region");
+    dg_differential d = {0};
+    dg_graph graph = {0};
+    PyObject *taken = parse_variables(self, variables, &d) ? take_graph(self, &graph) : NULL;
+    const dg_region *regions = dg_recorded_regions(cast(self)->recorder);
+    PyObject *program = taken != self ? Py_XNewRef(taken)
+                        : d.variables.count
+                            ? dg_new_trainable_program(&graph, count, regions, &d, (const bool *)stable)
+                            : dg_new_program(&graph, count, regions);
+    dg_differential_clear(&d);
     dg_graph_clear(&graph);
-    return NULL;
+    return program;
+}
+
+static PyObject *graph_method(PyObject *self, PyObject *requires_grad) {
+    if (!PyBytes_Check(requires_grad))
+        return PyErr_Format(PyExc_TypeError, "graph: expected bytes");
+    dg_graph graph = {0};
+    PyObject *taken = take_graph(self, &graph);
+    PyObject *result = taken == self ? dg_new_graph(&graph, requires_grad) : Py_XNewRef(taken);
+    dg_graph_clear(&graph);
+    return result;
 }
 
 static PyMethodDef methods[] = {
@@ -379,7 +458,8 @@ static PyMethodDef methods[] = {
     {"follow_rules", follow_rules_method, METH_VARARGS,
      "follow_rules($self, tf32, asserts, /)\n--\n\nSet these attributes of the ops that come next."},
     {"output", output_method, METH_VARARGS,
-     "output($self, index, tensor, /)\n--\n\nMake a dense tensor the next output."},
+     "output($self, index, tensor, may_be_cut=False, /)\n--\n\nMake a tensor the next output. It stands for "
+     "its memory unless it may be cut."},
     {"from_literals", from_literals_method, METH_O,
      "from_literals($self, tensor, /)\n--\n\nWhether it is the same on every call."},
     {"literal", literal_method, METH_O,
@@ -393,8 +473,21 @@ static PyMethodDef methods[] = {
      "written($self, /)\n--\n\nFor each region, whether it was written."},
     {"survivors", survivors_method, METH_NOARGS,
      "survivors($self, /)\n--\n\nHow many storages that it saw made, with data, are alive."},
-    {"finish", finish_method, METH_NOARGS,
-     "finish($self, /)\n--\n\nThe program, or None if the recorder gave up."},
+    {"follow_gradients", follow_gradients_method, METH_O,
+     "follow_gradients($self, region, /)\n--\n\nNote that gradients flow to a region."},
+    {"declare", declare_method, METH_VARARGS,
+     "declare($self, region, index=-1, like=None, /)\n--\n\nMake a region that input, with that tensor's "
+     "shape, or else a constant."},
+    {"only_saved", only_saved_method, METH_O,
+     "only_saved($self, tensors, /)\n--\n\nHow many of the survivors only these tensors' histories keep "
+     "alive."},
+    {"finish", finish_method, METH_VARARGS,
+     "finish($self, variables, stable, /)\n--\n\nThe program, or None if the recorder gave up. A variable is "
+     "a region, a tensor and its offset there.\n"
+     "`stable` has a byte for each region; see csrc/graph/differentiate.h."},
+    {"graph", graph_method, METH_O,
+     "graph($self, requires_grad, /)\n--\n\nThe graph, with a byte for each input, or None if the recorder "
+     "gave up."},
     {0},
 };
 

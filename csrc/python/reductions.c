@@ -1,5 +1,5 @@
 /* The methods that work along dimensions: reductions, cumsum and softmax. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 typedef struct {
     int64_t axes;
@@ -29,7 +29,7 @@ static PyObject *reduce(dg_op op, PyObject *input, dg_dtype dtype, const reducti
     Py_XSETREF(result, dg_execute(op, &(dg_attrs){.axes = r->axes}, 1, &result));
     if (!r->keep)
         Py_XSETREF(result, dg_squeezed(result, r->axes));
-    return result;
+    return dg_presented(result, NULL);
 }
 
 /* Sums of integers and bools are int64 unless a dtype is given. */
@@ -79,7 +79,7 @@ static PyObject *along_axis(dg_op op, PyObject *self, PyObject *args, PyObject *
     Py_XSETREF(result, dg_execute(op, &(dg_attrs){.axis = axis}, 1, &result));
     if (layout.rank == 0)
         Py_XSETREF(result, dg_squeezed(result, 1));
-    return result;
+    return dg_presented(result, NULL);
 }
 
 #define DEFINE_METHOD(name, general, op)                                               \

@@ -43,13 +43,23 @@ static bool make_calls(dg_run *r, Py_ssize_t count) {
 
 /* ---- Binding ---- */
 
+/* Borrows the tensor, and sets `object` to it. */
+static const dg_found_tensor *source_at(const dg_run *r, int64_t position, PyObject **object) {
+    const dg_input_source *source = &r->replay->sources[position];
+    const dg_walk *walk = source->in_state ? r->call->state : r->call->arguments;
+    if (source->tensor < 0 || source->tensor >= walk->tensors.count)
+        return (dg_found_tensor *)PyErr_Format(PyExc_IndexError, "a stray input");
+    *object = walk->objects.items[walk->tensors.items[source->tensor].object];
+    return &walk->tensors.items[source->tensor];
+}
+
 static bool bind_inputs(dg_run *r) {
+    PyObject *unused = NULL;
     for (int64_t i = 0; i < r->replay->program->num_inputs; i++) {
-        const dg_input_source *source = &r->replay->sources[i];
-        const dg_walk *walk = source->in_state ? r->call->state : r->call->arguments;
-        if (source->tensor < 0 || source->tensor >= walk->tensors.count)
-            return PyErr_Format(PyExc_IndexError, "a stray input");
-        r->inputs[i] = walk->tensors.items[source->tensor].memory.address;
+        const dg_found_tensor *tensor = source_at(r, i, &unused);
+        if (!tensor)
+            return false;
+        r->inputs[i] = tensor->memory.address;
     }
     return true;
 }
@@ -76,7 +86,7 @@ bool dg_replay_fits(const ReplayObject *replay, PyObject *out) {
         dg_memory memory;
         if (!can_receive(tensor, &program->outputs.items[i].layout, &memory) ||
             memory.backend != program->graph.backend ||
-            (dg_is_torch_tensor(tensor) && (dg_torch_flags(tensor) & DG_NEGATED)) ||
+            (dg_tensor_flags(tensor) & (dg_is_tensor(tensor) ? DG_REQUIRES_GRAD : DG_NEGATED)) ||
             (!dg_is_host(memory.backend) && dg_is_torch_tensor(tensor) != replay->on_torchs_stream)) {
             PyErr_Clear();
             return false;
@@ -116,7 +126,7 @@ static bool keep(dg_run *r, PyObject *owner) {
 
 /* Afterwards `made` holds the outputs, or the caller's tensors in their place. */
 static bool bind_outputs(dg_run *r) {
-    const int64_t count = r->program->outputs.count;
+    const int64_t count = r->replay->program->num_results;
     for (int64_t i = 0; r->call->out && i < count; i++)
         if (PyList_Append(r->made, destination(r->replay, r->call->out, i)) < 0)
             return false;
@@ -138,35 +148,13 @@ static bool bind_outputs(dg_run *r) {
         r->outputs[i] = direct ? memory.address : NULL;
         r->anchored |= !direct;
     }
-    return true;
+    return !r->replay->program->training || (r->saved = dg_allocate_saved(r->replay->program, r->outputs));
 }
 
-/* The GIL makes taking an arena from the list atomic. */
-static PyObject *take_idle_arena(PyObject *idle, const dg_backend *device) {
-    for (Py_ssize_t i = PyList_GET_SIZE(idle) - 1; i >= 0; i--) {
-        PyObject *arena = PyList_GET_ITEM(idle, i);
-        if (!dg_is_tensor(arena) || dg_device_of_tensor(arena) != device)
-            continue;
-        Py_INCREF(arena);
-        if (PyList_SetSlice(idle, i, i + 1, NULL) < 0)
-            Py_CLEAR(arena);
-        return arena;
-    }
-    return NULL;
-}
-
-/* One that is too small is replaced, never moved. */
 static bool lease_arena(dg_run *r) {
     const int64_t bytes = r->anchored ? r->program->anchored_bytes : r->program->arena_bytes;
-    const dg_backend *device = r->program->graph.backend;
-    if (!(r->arena = take_idle_arena(r->call->arenas, device)) && PyErr_Occurred())
-        return false;
-    if (!r->arena || dg_tensor_of(r->arena)->storage->bytes < bytes) {
-        Py_CLEAR(r->arena);
-        dg_tensor arena = {.layout = dg_flat(DG_UINT8, bytes)};
-        dg_error error;
-        r->arena = dg_allocate(device, &arena, &error) == DG_OK ? dg_wrap(arena) : dg_raise(&error);
-    }
+    r->arena = dg_lease_arena(r->call->arenas, r->program->graph.backend,
+                              dg_max(bytes, r->replay->program->arena_bytes));
     for (int64_t i = 0; r->arena && i < r->program->outputs.count; i++)
         if (!r->outputs[i])
             r->outputs[i] = dg_tensor_of(r->arena)->storage->data + r->program->outputs.items[i].anchor;
@@ -177,7 +165,7 @@ static bool lease_arena(dg_run *r) {
 
 /* Brings the outputs that stayed at their anchors to their tensors. */
 static dg_status deliver(const dg_run *r, dg_error *error) {
-    for (int64_t i = 0; r->anchored && i < r->program->outputs.count; i++) {
+    for (int64_t i = 0; r->anchored && i < r->replay->program->num_results; i++) {
         dg_layout layout = r->program->outputs.items[i].layout;
         dg_memory memory;
         if (!can_receive(PyList_GET_ITEM(r->made, i), &layout, &memory))
@@ -234,12 +222,7 @@ static bool run_program(dg_run *r) {
     const dg_status status = run_in_turn(r, &capture_failure, &error);
     if (status != DG_OK)
         return (status != DG_MISMATCH || r->had_effects) && dg_raise(&error);
-    if (capture_failure.status == DG_OK)
-        return true;
-    PyObject *result =
-        PyObject_CallFunction(r->replay->on_failed_capture, "N", dg_message_of(&capture_failure));
-    Py_XDECREF(result);
-    return result != NULL;
+    return dg_report_capture(r->replay->on_failed_capture, &capture_failure);
 }
 
 static bool run_on_its_stream(dg_run *r) {
@@ -257,6 +240,8 @@ static bool run_on_its_stream(dg_run *r) {
 static bool mark_destinations_written(const dg_run *r) {
     for (int64_t i = 0; i < r->program->outputs.count; i++) {
         PyObject *tensor = PyList_GET_ITEM(r->made, i);
+        if (dg_is_tensor(tensor))
+            dg_tensor_of(tensor)->storage->version++;
         PyObject *written = dg_is_torch_tensor(tensor) ? PyTuple_Pack(1, tensor) : Py_NewRef(Py_None);
         const bool marked = written == Py_None || (written && dg_torch_mark_written(written) == 0);
         Py_XDECREF(written);
@@ -264,6 +249,24 @@ static bool mark_destinations_written(const dg_run *r) {
             return false;
     }
     return true;
+}
+
+static bool attach_backward(const dg_run *r) {
+    ProgramObject *program = r->replay->program;
+    const int64_t count = program->num_inputs + program->training->differential.variables.count;
+    PyObject **tensors = dg_zeroed(count, sizeof(PyObject *));
+    bool fine = tensors || PyErr_NoMemory();
+    for (int64_t i = 0; tensors && fine && i < count; i++) {
+        const dg_found_tensor *found = source_at(r, i, &tensors[i]);
+        if ((fine = found != NULL) && i < program->num_inputs)
+            tensors[i] = found->owner;
+    }
+    fine =
+        fine && dg_attach_backward(program, &(dg_program_home){r->call->arenas, r->replay->on_failed_capture},
+                                   &(dg_forward_run){tensors + program->num_inputs, tensors,
+                                                     PySequence_Fast_ITEMS(r->made), r->saved});
+    free(tensors);
+    return fine;
 }
 
 /* With an exception set, after a failure that left the caller's memory as it was. */
@@ -279,7 +282,7 @@ static dg_outcome run_and_rebuild(dg_run *r, bool outputs_only, PyObject **resul
         return PyErr_Occurred() ? after_failure(r, outputs_only) : DG_MISMATCHED;
     if (outputs_only)
         *result = Py_NewRef(r->made);
-    else if ((!r->call->out || mark_destinations_written(r)) &&
+    else if ((!r->call->out || mark_destinations_written(r)) && (!r->saved || attach_backward(r)) &&
              make_calls(r, PyTuple_GET_SIZE(r->replay->calls)))
         *result = r->call->out
                       ? Py_NewRef(r->call->out)
@@ -304,6 +307,7 @@ dg_outcome dg_replay(const ReplayObject *replay, const dg_replay_call *call, boo
     if (r.arena && outcome != DG_RAISED && PyList_Append(call->arenas, r.arena) < 0)
         PyErr_Clear();
     Py_XDECREF(r.arena);
+    dg_storage_release(r.saved);
     Py_XDECREF(r.keeper);
     Py_XDECREF(r.made);
     PyMem_Free(r.inputs);

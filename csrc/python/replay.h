@@ -3,18 +3,8 @@
 #ifndef DG_PYTHON_REPLAY_H
 #define DG_PYTHON_REPLAY_H
 
+#include "python/program.h"
 #include "python/walk.h"
-
-#include "graph/program.h"
-
-typedef struct {
-    PyObject_HEAD
-    dg_program program;
-    int64_t num_inputs;
-} ProgramObject;
-
-/* Takes over the graph. */
-PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs, const dg_region *regions);
 
 /* An input starts where this tensor of the arguments, or of the state, does. */
 typedef struct {
@@ -29,7 +19,7 @@ enum { DG_REF_CONSTANT, DG_REF_ARGUMENT, DG_REF_STATE, DG_REF_CALL };
 typedef struct {
     PyObject_HEAD
     ProgramObject *program;
-    dg_input_source *sources; /* one per input */
+    dg_input_source *sources; /* one per input, and then one per variable */
     PyObject *constants;      /* tuple */
     /* A tuple of (function, *references); None as the function makes a tuple. The first calls allocate the
      * program's outputs, and run before it. The last makes a tuple of the result alone. */

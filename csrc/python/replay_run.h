@@ -12,8 +12,9 @@ typedef struct {
     PyObject *arena;  /* a Tensor of bytes */
     PyObject *keeper; /* a list that owns all the memory that the run touches; made when first needed */
     char **inputs;
-    char **outputs; /* behind `inputs`; NULL, until the arena is known, for one that goes to its anchor */
-    bool anchored;  /* some output does */
+    char **outputs;    /* behind `inputs`; NULL, until the arena is known, for one that goes to its anchor */
+    bool anchored;     /* some output does */
+    dg_storage *saved; /* for the backward pass, if there is one */
     PyThreadState *thread;
     bool had_effects;
 } dg_run;

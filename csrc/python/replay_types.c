@@ -1,56 +1,5 @@
-/* The Program and Replay types: their making and their lifetimes. */
+/* The Replay type: its making and its lifetime. */
 #include "python/replay.h"
-
-/* ---- Program ---- */
-
-PyObject *dg_new_program(dg_graph *graph, int64_t num_inputs, const dg_region *regions) {
-    ProgramObject *self = (ProgramObject *)PyType_GenericAlloc(dg_py.program_type, 0);
-    if (!self) {
-        dg_graph_clear(graph);
-        return NULL;
-    }
-    self->num_inputs = num_inputs;
-    dg_error error;
-    PyThreadState *state = PyEval_SaveThread();
-    const dg_status status = dg_program_build(graph, regions, &self->program, &error);
-    PyEval_RestoreThread(state);
-    if (status == DG_OK)
-        return (PyObject *)self;
-    Py_DECREF(self);
-    return dg_raise(&error);
-}
-
-static void program_dealloc(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    dg_program_clear(&((ProgramObject *)self)->program);
-    type->tp_free(self);
-    Py_DECREF(type);
-}
-
-static PyObject *program_str(PyObject *self) {
-    char *text = dg_graph_text(&((ProgramObject *)self)->program.graph);
-    PyObject *result = text ? PyUnicode_FromString(text) : PyErr_NoMemory();
-    free(text);
-    return result;
-}
-
-#define PROGRAM_COUNT(name, field) \
-    { name, T_LONGLONG, offsetof(ProgramObject, program.field), READONLY, NULL }
-static PyMemberDef program_members[] = {
-    PROGRAM_COUNT("num_foreign", num_foreign),
-    PROGRAM_COUNT("arena_bytes", arena_bytes),
-    PROGRAM_COUNT("constant_bytes", constant_bytes),
-    PROGRAM_COUNT("uploaded_bytes", uploaded_bytes),
-    {0},
-};
-
-static PyType_Slot program_slots[] = {{Py_tp_dealloc, program_dealloc},
-
-                                      {Py_tp_str, program_str},
-                                      {Py_tp_members, program_members},
-                                      {0}};
-
-/* ---- Replay ---- */
 
 static bool parse_sources(ReplayObject *self, PyObject *sources) {
     self->sources = dg_zeroed(PyTuple_GET_SIZE(sources), sizeof *self->sources);
@@ -87,8 +36,9 @@ static PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
                                      &constants, &PyTuple_Type, &calls, &PyTuple_Type, &foreign, &flat,
                                      &on_torchs_stream, &capturer, &on_failed_capture))
         return NULL;
-    if (PyTuple_GET_SIZE(sources) != program->num_inputs ||
-        PyTuple_GET_SIZE(calls) <= program->program.outputs.count ||
+    const int64_t variables = program->training ? program->training->differential.variables.count : 0;
+    if (PyTuple_GET_SIZE(sources) != program->num_inputs + variables ||
+        PyTuple_GET_SIZE(calls) <= program->num_results ||
         PyTuple_GET_SIZE(foreign) != program->program.num_foreign || !all_tuples(calls, 1) ||
         !all_tuples(foreign, 2))
         return PyErr_Format(PyExc_ValueError, "Replay: the parts do not fit the program");
@@ -99,7 +49,7 @@ static PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->constants = Py_NewRef(constants);
     self->calls = Py_NewRef(calls);
     self->foreign = Py_NewRef(foreign);
-    self->flat = (char)flat;
+    self->flat = (char)(program->training ? 0 : flat);
     self->on_torchs_stream = on_torchs_stream && !dg_is_host(program->program.graph.backend);
     self->capturer = Py_NewRef(capturer);
     self->on_failed_capture = Py_NewRef(on_failed_capture);
@@ -170,11 +120,8 @@ static PyType_Slot replay_slots[] = {
 };
 
 int dg_init_replay(PyObject *module) {
-    static PyType_Spec program = {"dsgraph._C.Program", sizeof(ProgramObject), 0,
-                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, program_slots};
+
     static PyType_Spec replay = {"dsgraph._C.Replay", sizeof(ReplayObject), 0,
                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, replay_slots};
-    const bool ready = (dg_py.program_type = dg_add_type(module, &program)) &&
-                       (dg_py.replay_type = dg_add_type(module, &replay));
-    return ready ? 0 : -1;
+    return (dg_py.replay_type = dg_add_type(module, &replay)) ? 0 : -1;
 }

@@ -11,9 +11,13 @@ static PyObject *new_snapshot(void) {
 static PyObject *snapshot_state(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *roots = NULL, *slot_keys = NULL;
-    PyObject *self = PyArg_ParseTuple(args, "OO!:snapshot_state", &roots, &PyDict_Type, &slot_keys)
-                         ? new_snapshot()
-                         : NULL;
+    int differentiable = 0;
+    PyObject *self =
+        PyArg_ParseTuple(args, "OO!|p:snapshot_state", &roots, &PyDict_Type, &slot_keys, &differentiable)
+            ? new_snapshot()
+            : NULL;
+    if (self)
+        dg_walk_of(self)->differentiable = differentiable;
     if (self && dg_walk_state(dg_walk_of(self), roots, slot_keys) < 0)
         Py_CLEAR(self);
     return self;
@@ -145,7 +149,7 @@ static PyType_Slot slots[] = {
 int dg_init_snapshot(PyObject *module) {
     static PyMethodDef functions[] = {
         {"snapshot_state", snapshot_state, METH_VARARGS,
-         "snapshot_state($module, roots, slot_keys, /)\n--\n\n"},
+         "snapshot_state($module, roots, slot_keys, differentiable=False, /)\n--\n\n"},
         {"snapshot_call", DG_CFUNCTION(snapshot_call), METH_FASTCALL | METH_KEYWORDS,
          "snapshot_call($module, state, method, /, *args, **kwargs)\n--\n\n"},
         {0},

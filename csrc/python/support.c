@@ -67,6 +67,12 @@ void dg_release_object(void *owner) {
     PyGILState_Release(state);
 }
 
+PyObject *dg_take_text(char *text) {
+    PyObject *result = text ? PyUnicode_FromString(text) : PyErr_NoMemory();
+    free(text);
+    return result;
+}
+
 PyObject *dg_int_tuple(int count, const int64_t *values) {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {

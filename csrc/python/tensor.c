@@ -1,5 +1,5 @@
 /* The Tensor type: its lifetime and properties, and its assembly from the other files' tables. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 #include "graph/recorder.h"
 
@@ -19,7 +19,7 @@ PyObject *dg_wrap(dg_tensor tensor) {
 PyObject *dg_view(PyObject *tensor, const dg_layout *layout) {
     if (!tensor)
         return NULL;
-    dg_tensor view = {dg_tensor_of(tensor)->storage, *layout};
+    dg_tensor view = {.storage = dg_tensor_of(tensor)->storage, .layout = *layout};
     dg_error error;
     if (dg_check_shape("view", layout, &error) != DG_OK)
         return dg_raise(&error);
@@ -31,7 +31,10 @@ PyObject *dg_view(PyObject *tensor, const dg_layout *layout) {
         return PyErr_Format(PyExc_ValueError, "a view of shape %s reaches outside its storage",
                             dg_shape_text(layout).text);
     dg_storage_retain(view.storage);
-    return dg_wrap(view);
+    PyObject *result = dg_wrap(view);
+    if (result)
+        dg_history_of(result)->cut_in = dg_history_of(tensor)->cut_in;
+    return result;
 }
 
 PyObject *dg_as_tensor(const char *op, PyObject *object) {
@@ -52,17 +55,47 @@ static PyObject *tensor_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
         return NULL;
     const dg_tensor value = *dg_tensor_of(source);
     dg_storage_retain(value.storage);
+    const dg_layout picks = dg_row_major(&value.layout);
+    PyObject *self = wrap_as(type, value);
+    if (self)
+        dg_history_of(self)->cut_in = dg_history_of(source)->cut_in;
+    self = dg_as_view("alias", source, &picks, self);
     Py_DECREF(source);
-    return wrap_as(type, value);
+    return self;
+}
+
+static int tensor_traverse(PyObject *self, visitproc visit, void *arg) {
+    const dg_history *history = dg_history_of(self);
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(history->node);
+    Py_VISIT(history->base);
+    Py_VISIT(history->grad);
+    Py_VISIT(history->hooks);
+    return 0;
+}
+
+static int tensor_clear(PyObject *self) {
+    dg_history *history = dg_history_of(self);
+    Py_CLEAR(history->node);
+    Py_CLEAR(history->base);
+    Py_CLEAR(history->grad);
+    Py_CLEAR(history->hooks);
+    return 0;
 }
 
 static void tensor_dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    // clang-format off
+    Py_TRASHCAN_BEGIN(self, tensor_dealloc)
     if (((TensorObject *)self)->weak_references)
         PyObject_ClearWeakRefs(self);
+    tensor_clear(self);
     dg_storage_release(dg_tensor_of(self)->storage);
     type->tp_free(self);
     Py_DECREF(type);
+    Py_TRASHCAN_END
+    // clang-format on
 }
 
 static PyObject *tensor_repr(PyObject *self) {
@@ -114,34 +147,51 @@ static PyObject *get_device(PyObject *self, void *unused) {
 
 static PyObject *get_data(PyObject *self, void *unused) {
     (void)unused;
-    return dg_view(self, &dg_tensor_of(self)->layout);
+    return dg_detached(self);
+}
+
+/* Nodes have noted the old shape, dtype and device. Only a leaf's can be left behind. */
+static bool fit_history(PyObject *self, PyObject *source) {
+    const dg_layout before = dg_layout_of(self), after = dg_layout_of(source);
+    if (!dg_requires_grad(self) || (dg_same_shape(&before, &after) && before.dtype == after.dtype &&
+                                    dg_device_of_tensor(self) == dg_device_of_tensor(source)))
+        return true;
+    if (!dg_history_of(self)->is_trainable)
+        return dg_check_gradient("the data of a tensor with a grad_fn", source, &before,
+                                 dg_device_of_tensor(self));
+    dg_history_of(self)->accumulator = NULL;
+    return dg_kind_of(after.dtype) == DG_FLOATS ||
+           PyErr_Format(PyExc_TypeError, "a tensor that requires grad cannot take %s data",
+                        dg_dtype_name(after.dtype));
 }
 
 static int set_data(PyObject *self, PyObject *value, void *unused) {
     (void)unused;
     PyObject *source = dg_as_tensor("data", value ? value : Py_None);
-    if (!source)
+    if (!source || !fit_history(self, source)) {
+        Py_XDECREF(source);
         return -1;
+    }
     dg_give_up(dg_current_recorder(), "state", "it rebinds a tensor's data");
     dg_storage *old = dg_tensor_of(self)->storage;
     *dg_tensor_of(self) = *dg_tensor_of(source);
     dg_storage_retain(dg_tensor_of(self)->storage);
     dg_storage_release(old);
+    Py_CLEAR(dg_history_of(self)->base);
     Py_DECREF(source);
     return 0;
 }
 
 static PyObject *get_transposed(PyObject *self, void *unused) {
     (void)unused;
-    dg_layout layout = dg_layout_of(self);
+    const int rank = dg_layout_of(self).rank;
     int order[DG_MAX_RANK];
-    for (int i = 0; i < layout.rank; i++)
-        order[i] = layout.rank - 1 - i;
-    layout = dg_permuted(&layout, order);
-    return dg_view(self, &layout);
+    for (int i = 0; i < rank; i++)
+        order[i] = rank - 1 - i;
+    return dg_permuted_view("permute", self, order);
 }
 
-static PyGetSetDef properties[] = {
+static const PyGetSetDef own_properties[] = {
     {.name = "shape", .get = get_shape, .doc = "The sizes, as a tuple."},
     {.name = "ndim", .get = get_ndim},
     {.name = "dtype", .get = get_dtype},
@@ -149,7 +199,7 @@ static PyGetSetDef properties[] = {
     {.name = "data",
      .get = get_data,
      .set = set_data,
-     .doc = "A view of the whole. Assign to it to rebind the tensor."},
+     .doc = "A view of the whole, with no history. Assign to it to rebind the tensor."},
     {.name = "T", .get = get_transposed, .doc = "A view with the dimensions reversed."},
     {0},
 };
@@ -197,10 +247,16 @@ static int append_slots(PyType_Slot *slots, int count, const PyType_Slot *more) 
 int dg_init_tensor(PyObject *module) {
     /* Python keeps pointers into these lists for good. */
     static DG_LIST(PyMethodDef) methods, functions;
+    static DG_LIST(PyGetSetDef) properties;
     const dg_method *const tables[] = {dg_host_methods, dg_numpy_methods,     dg_dlpack_methods,
                                        dg_copy_methods, dg_table_methods(),   dg_elementwise_methods,
-                                       dg_view_methods, dg_reduction_methods, dg_matmul_methods};
+                                       dg_view_methods, dg_reduction_methods, dg_matmul_methods,
+                                       dg_leaf_methods, dg_backward_methods};
     bool ready = true;
+    for (int i = 0; i < 2; i++)
+        for (const PyGetSetDef *row = i ? dg_leaf_properties : own_properties; row->name; row++)
+            ready = ready && DG_APPEND(properties, *row);
+    ready = ready && DG_APPEND(properties, (PyGetSetDef){0});
     for (int i = 0; i < DG_COUNT(tables); i++)
         for (const dg_method *row = tables[i]; row->method.ml_name; row++)
             ready = ready && DG_APPEND(methods, row->method);
@@ -221,15 +277,18 @@ int dg_init_tensor(PyObject *module) {
         {Py_sq_item, tensor_row},
         {Py_mp_subscript, dg_get_item},
         {Py_mp_ass_subscript, dg_set_item},
-        {Py_tp_getset, properties},
+        {Py_tp_getset, properties.items},
+        {Py_tp_traverse, tensor_traverse},
+        {Py_tp_clear, tensor_clear},
         {Py_tp_members, members},
         {Py_tp_methods, methods.items},
         {0},
     };
     PyType_Slot slots[Py_am_send + 1] = {0}; /* there are no more kinds of slot than this */
     append_slots(slots, append_slots(slots, append_slots(slots, 0, own), dg_operator_slots), dg_host_slots);
-    dg_py.tensor_type = dg_add_type(module, &(PyType_Spec){"dsgraph.Tensor", sizeof(TensorObject), 0,
-                                                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots});
+    dg_py.tensor_type = dg_add_type(
+        module, &(PyType_Spec){"dsgraph.Tensor", sizeof(TensorObject), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots});
     /* With this, `array + tensor` comes to us and not to NumPy. */
     PyObject *priority = dg_py.tensor_type ? PyLong_FromLong(1000) : NULL;
     int status =

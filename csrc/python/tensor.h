@@ -9,9 +9,25 @@
 
 #include "ops/step.h"
 
+typedef struct NodeObject NodeObject;
+
+/* What autograd knows of a tensor; see python/node.h. */
+typedef struct {
+    NodeObject *node; /* that made it */
+    int output;
+    bool is_trainable;       /* a leaf that requires grad */
+    bool is_opaque_view;     /* its history does not come from its base's */
+    NodeObject *accumulator; /* a leaf's; borrowed */
+    PyObject *base;
+    uint64_t rewrites; /* how often its node has been replaced; in a view, the base's count when last seen */
+    uint64_t cut_in;   /* the recording that saw it detached, or 0 */
+    PyObject *grad, *hooks;
+} dg_history;
+
 typedef struct {
     PyObject_HEAD
     dg_tensor value;
+    dg_history history;
     PyObject *weak_references;
 } TensorObject;
 
@@ -21,6 +37,10 @@ static inline bool dg_is_tensor(PyObject *object) {
 
 static inline dg_tensor *dg_tensor_of(PyObject *tensor) {
     return &((TensorObject *)tensor)->value;
+}
+
+static inline dg_history *dg_history_of(PyObject *tensor) {
+    return &((TensorObject *)tensor)->history;
 }
 
 /* A copy, since parsing an argument can run Python code that rebinds the tensor's data. */
@@ -35,17 +55,20 @@ static inline const dg_backend *dg_device_of_tensor(PyObject *tensor) {
 /* tensor.c */
 /* Takes over the reference to the storage, even on failure. */
 PyObject *dg_wrap(dg_tensor tensor);
+/* Has no history. */
 PyObject *dg_view(PyObject *tensor, const dg_layout *layout);
 /* A Tensor as it is, or one over a NumPy array. */
 PyObject *dg_as_tensor(const char *op, PyObject *object);
 
-/* execute.c: graph/apply.h for objects, with the GIL released where that pays. */
+/* execute.c: graph/apply.h for objects, with the GIL released where that pays. An op's result gets a node.
+ * Copies, here and in views.c, only borrow their source's history (dg_lent). */
+
 PyObject *dg_execute(dg_op op, const dg_attrs *attrs, int count, PyObject *const *tensors);
 PyObject *dg_copied(PyObject *tensor, const dg_layout *layout);
 PyObject *dg_copied_to(PyObject *tensor, const dg_backend *device, const dg_layout *layout);
 /* The tensor itself if it has that dtype. */
 PyObject *dg_cast(PyObject *tensor, dg_dtype dtype);
-/* Returns `to`. */
+/* Returns `to`, and leaves its history alone. */
 PyObject *dg_write(const char *op, PyObject *to, PyObject *from);
 
 /* creation.c */
@@ -73,7 +96,11 @@ PyObject *dg_elementwise(dg_op op, PyObject *const *operands);
 /* views.c */
 /* A view if strides allow it, and otherwise a copy. The sizes must already fit. */
 PyObject *dg_reshaped(PyObject *tensor, int rank, const int64_t *shape);
+/* The same for any picks (ops/builder.h). */
+PyObject *dg_picked_from(PyObject *tensor, const dg_layout *picks);
 PyObject *dg_unsqueezed(const char *op, PyObject *tensor, int64_t axis);
+/* Has a node of its own. */
+PyObject *dg_permuted_view(const char *name, PyObject *tensor, const int *order);
 /* Drops those of the bit set `axes` that have size 1. */
 PyObject *dg_squeezed(PyObject *tensor, int64_t axes);
 
@@ -131,7 +158,9 @@ enum { DG_KEYWORDS = METH_VARARGS | METH_KEYWORDS };
 
 /* Each ends with a row that has no name. */
 extern const dg_method dg_host_methods[], dg_numpy_methods[], dg_dlpack_methods[], dg_copy_methods[],
-    dg_elementwise_methods[], dg_view_methods[], dg_reduction_methods[], dg_matmul_methods[];
+    dg_elementwise_methods[], dg_view_methods[], dg_reduction_methods[], dg_matmul_methods[],
+    dg_leaf_methods[], dg_backward_methods[];
+extern const PyGetSetDef dg_leaf_properties[];
 /* The methods that the op table's rows give, and their in-place forms. */
 const dg_method *dg_table_methods(void);
 extern const PyType_Slot dg_operator_slots[], dg_host_slots[];

@@ -1,4 +1,5 @@
 #include "python/torch.h"
+#include "python/node.h"
 
 #include "python/dlpack.h"
 
@@ -117,7 +118,9 @@ PyObject *dg_memory_owner(PyObject *object) {
     return dg_is_tensor(object) ? dg_view(object, &dg_tensor_of(object)->layout) : Py_NewRef(object);
 }
 
-int dg_torch_flags(PyObject *tensor) {
+int dg_tensor_flags(PyObject *tensor) {
+    if (!dg_is_torch_tensor(tensor))
+        return dg_is_tensor(tensor) && dg_requires_grad(tensor) ? DG_REQUIRES_GRAD : 0;
     PyObject *requires_grad = PyObject_GetAttr(tensor, torch.requires_grad);
     PyObject *negated = requires_grad ? PyObject_CallMethodNoArgs(tensor, torch.is_neg) : NULL;
     const int flags =

@@ -39,7 +39,7 @@ PyObject *dg_memory_owner(PyObject *object);
 
 /* What DLPack does not tell. As bits; -1 with an exception set. */
 enum { DG_REQUIRES_GRAD = 1, DG_NEGATED = 2 };
-int dg_torch_flags(PyObject *tensor);
+int dg_tensor_flags(PyObject *tensor);
 
 /* A tuple of functions of no arguments, whose results are part of every key. A tuple among them is a
  * gate and more of the same, which count only if the gate gives true. Borrowed; NULL without torch. */

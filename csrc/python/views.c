@@ -1,5 +1,5 @@
 /* The methods that change only a tensor's layout, and those that ask about it. */
-#include "python/tensor.h"
+#include "python/node.h"
 
 /* Sets strides that lay the layout's shape over `from`'s elements in row-major order, if there are such. */
 static bool restride(const dg_layout *from, dg_layout *layout) {
@@ -7,18 +7,36 @@ static bool restride(const dg_layout *from, dg_layout *layout) {
     return dg_compose(from, layout, layout);
 }
 
-PyObject *dg_reshaped(PyObject *tensor, int rank, const int64_t *shape) {
-    if (!tensor)
-        return NULL;
+PyObject *dg_picked_from(PyObject *tensor, const dg_layout *picks) {
     const dg_layout from = dg_layout_of(tensor);
-    dg_layout layout = {.dtype = from.dtype, .rank = rank};
-    memcpy(layout.shape, shape, (size_t)rank * sizeof *shape);
-    if (restride(&from, &layout))
+    dg_layout layout;
+    if (dg_compose(&from, picks, &layout))
         return dg_view(tensor, &layout);
     const dg_layout row_major = dg_row_major(&from);
     PyObject *result = dg_copied(tensor, &row_major);
-    Py_XSETREF(result, dg_view(result, &layout));
+    Py_XSETREF(result, dg_view(result, picks));
     return result;
+}
+
+PyObject *dg_reshaped(PyObject *tensor, int rank, const int64_t *shape) {
+    if (!tensor)
+        return NULL;
+    dg_layout picks = {.dtype = dg_layout_of(tensor).dtype, .rank = rank};
+    memcpy(picks.shape, shape, (size_t)rank * sizeof *shape);
+    dg_make_dense(&picks, NULL);
+    return dg_lent(tensor, dg_picked_from(tensor, &picks));
+}
+
+/* Takes over `result`, which has the same elements in the same order. */
+static PyObject *as_reshape(const char *name, PyObject *self, PyObject *result) {
+    const dg_layout picks = result ? dg_row_major(&dg_tensor_of(result)->layout) : (dg_layout){0};
+    return dg_as_view(name, self, &picks, result);
+}
+
+PyObject *dg_permuted_view(const char *name, PyObject *tensor, const int *order) {
+    const dg_layout from = dg_layout_of(tensor), row_major = dg_row_major(&from);
+    const dg_layout layout = dg_permuted(&from, order), picks = dg_permuted(&row_major, order);
+    return dg_as_view(name, tensor, &picks, dg_view(tensor, &layout));
 }
 
 /* Reads the new shape, and works out a -1 in it. */
@@ -48,8 +66,9 @@ static bool parse_new_shape(const char *op, PyObject *self, PyObject *args, dg_l
 
 static PyObject *reshape(PyObject *self, PyObject *args) {
     dg_layout layout = {0};
-    return parse_new_shape("reshape", self, args, &layout) ? dg_reshaped(self, layout.rank, layout.shape)
-                                                           : NULL;
+    return parse_new_shape("reshape", self, args, &layout)
+               ? as_reshape("view", self, dg_reshaped(self, layout.rank, layout.shape))
+               : NULL;
 }
 
 static PyObject *view(PyObject *self, PyObject *args) {
@@ -59,7 +78,7 @@ static PyObject *view(PyObject *self, PyObject *args) {
     if (!restride(&dg_tensor_of(self)->layout, &layout))
         return PyErr_Format(PyExc_ValueError, "view: the tensor's strides do not allow shape %s; use reshape",
                             dg_shape_text(&layout).text);
-    return dg_view(self, &layout);
+    return as_reshape("view", self, dg_view(self, &layout));
 }
 
 static PyObject *flatten(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -81,7 +100,7 @@ static PyObject *flatten(PyObject *self, PyObject *args, PyObject *kwargs) {
         else
             shape[rank++] = from.shape[axis];
     }
-    return dg_reshaped(self, (int)dg_max(rank, 1), shape);
+    return as_reshape("view", self, dg_reshaped(self, (int)dg_max(rank, 1), shape));
 }
 
 static PyObject *permute(PyObject *self, PyObject *args) {
@@ -100,8 +119,7 @@ static PyObject *permute(PyObject *self, PyObject *args) {
     if (count != layout.rank || seen != (1 << count) - 1)
         return PyErr_Format(PyExc_ValueError, "permute: %s is not an order of the dimensions of shape %s",
                             dg_tuple_text(count, axes).text, dg_shape_text(&layout).text);
-    layout = dg_permuted(&layout, order);
-    return dg_view(self, &layout);
+    return dg_permuted_view("permute", self, order);
 }
 
 static PyObject *transpose(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -116,8 +134,7 @@ static PyObject *transpose(PyObject *self, PyObject *args, PyObject *kwargs) {
     int order[DG_MAX_RANK];
     for (int axis = 0; axis < layout.rank; axis++)
         order[axis] = axis == first ? (int)second : axis == second ? (int)first : axis;
-    layout = dg_permuted(&layout, order);
-    return dg_view(self, &layout);
+    return dg_permuted_view("transpose", self, order);
 }
 
 static PyObject *expand(PyObject *self, PyObject *args) {
@@ -131,10 +148,11 @@ static PyObject *expand(PyObject *self, PyObject *args) {
     dg_error error;
     if (dg_check_shape("expand", &wanted, &error) != DG_OK)
         return dg_raise(&error);
-    if (!dg_broadcast(&layout, &wanted, &layout))
+    dg_layout picks = dg_row_major(&layout);
+    if (!dg_broadcast(&layout, &wanted, &layout) || !dg_broadcast(&picks, &wanted, &picks))
         return PyErr_Format(PyExc_ValueError, "expand: shape %s does not broadcast to %s",
                             dg_shape_text(&layout).text, dg_shape_text(&wanted).text);
-    return dg_view(self, &layout);
+    return dg_as_view("expand", self, &picks, dg_view(self, &layout));
 }
 
 static PyObject *squeeze(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -142,7 +160,7 @@ static PyObject *squeeze(PyObject *self, PyObject *args, PyObject *kwargs) {
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:squeeze", (char *[]){"dim", NULL}, &dims))
         return NULL;
     const int64_t axes = dg_parse_axes("squeeze", dims, dg_layout_of(self).rank);
-    return axes < 0 ? NULL : dg_squeezed(self, axes);
+    return axes < 0 ? NULL : as_reshape("squeeze", self, dg_squeezed(self, axes));
 }
 
 PyObject *dg_squeezed(PyObject *tensor, int64_t axes) {
@@ -156,7 +174,7 @@ PyObject *dg_squeezed(PyObject *tensor, int64_t axes) {
         layout.shape[layout.rank] = from.shape[axis];
         layout.strides[layout.rank++] = from.strides[axis];
     }
-    return dg_view(tensor, &layout);
+    return dg_lent(tensor, dg_view(tensor, &layout));
 }
 
 PyObject *dg_unsqueezed(const char *op, PyObject *tensor, int64_t axis) {
@@ -174,14 +192,14 @@ PyObject *dg_unsqueezed(const char *op, PyObject *tensor, int64_t axis) {
     }
     layout.shape[axis] = 1;
     layout.strides[axis] = stride;
-    return dg_view(tensor, &layout);
+    return dg_lent(tensor, dg_view(tensor, &layout));
 }
 
 static PyObject *unsqueeze(PyObject *self, PyObject *args, PyObject *kwargs) {
     long long axis = 0;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "L:unsqueeze", (char *[]){"dim", NULL}, &axis))
         return NULL;
-    return dg_unsqueezed("unsqueeze", self, axis);
+    return as_reshape("unsqueeze", self, dg_unsqueezed("unsqueeze", self, axis));
 }
 
 /* `sections` is a tuple of sizes, or NULL for pieces of `each`. */
@@ -207,7 +225,7 @@ static PyObject *split_along(PyObject *self, const dg_layout *whole, int axis, P
         start += piece.shape[axis];
     }
     if (pieces && made == count && start == length)
-        return pieces;
+        return dg_as_pieces(self, axis, pieces);
     Py_XDECREF(pieces);
     return PyErr_Occurred() ? NULL
                             : PyErr_Format(PyExc_ValueError, "split: sizes %R do not add up to %lld",
@@ -236,11 +254,6 @@ static PyObject *split(PyObject *self, PyObject *args, PyObject *kwargs) {
     return PyErr_Occurred()
                ? NULL
                : PyErr_Format(PyExc_ValueError, "split: the size must be positive, got %zd", each);
-}
-
-static PyObject *detach(PyObject *self, PyObject *unused) {
-    (void)unused;
-    return dg_view(self, &dg_tensor_of(self)->layout);
 }
 
 /* All of a tensor's sizes or strides, or the one that `dim` picks. */
@@ -291,7 +304,7 @@ const dg_method dg_view_methods[] = {
     DG_FUNCTION("unsqueeze", unsqueeze, DG_KEYWORDS, "/, dim", "A view with a new dimension of size 1."),
     DG_FUNCTION("split", split, DG_KEYWORDS, "/, split_size_or_sections, dim=0",
                 "Views of consecutive pieces."),
-    DG_METHOD("detach", detach, METH_NOARGS, "/", "A view of the whole."),
+
     DG_METHOD("size", size, DG_KEYWORDS, "/, dim=None", "The shape, or one size."),
     DG_METHOD("stride", stride, DG_KEYWORDS, "/, dim=None", "The strides in elements, or one of them."),
     DG_METHOD("numel", numel, METH_NOARGS, "/", "The number of elements."),

@@ -1,6 +1,7 @@
 /* The two kinds of walk, and what they add to the objects themselves: switches, and how tensors overlap. */
 #include "python/walk.h"
 
+#include "autograd/node.h"
 #include "cpu/cpu.h"
 
 int dg_add_token(dg_walk *walk, uint64_t token) {
@@ -121,6 +122,19 @@ static int add_switches(dg_walk *walk) {
     return dg_add_token(walk, (uint64_t)dg_cpu_threads() << 8 | (uint64_t)dg_cpu_isa());
 }
 
+static bool has_own_variable(const dg_walk *walk) {
+    for (int64_t i = 0; i < walk->tensors.count; i++)
+        if ((walk->tensors.items[i].flags & DG_REQUIRES_GRAD) &&
+            dg_is_tensor(walk->objects.items[walk->tensors.items[i].object]))
+            return true;
+    return false;
+}
+
+/* Our own grad mode is left out of the key where it decides nothing. */
+static bool follows_grad_mode(const dg_walk *walk, const dg_walk *state) {
+    return state->differentiable || has_own_variable(walk) || (state->training && has_own_variable(state));
+}
+
 /* In order of name. Picking the next smallest each time is quadratic, in a handful. */
 static int add_keywords(dg_walk *walk, PyObject *const *values, PyObject *keywords) {
     PyObject **names = PySequence_Fast_ITEMS(keywords);
@@ -157,6 +171,8 @@ static int walk_call(dg_walk *walk, const dg_walk *state, PyObject *method, PyOb
         if (dg_walk_object(walk, stored ? stored : Py_None) < 0)
             return -1;
     }
+    if (dg_add_token(walk, dg_grad_mode() && follows_grad_mode(walk, state)) < 0)
+        return -1;
     return sort_extents(walk) < 0 ? -1 : add_overlaps(walk, state);
 }
 
@@ -179,8 +195,7 @@ int dg_walk_state(dg_walk *walk, PyObject *roots, PyObject *slot_keys) {
         PyErr_NoMemory();
         return -1;
     }
-    /* Only then does a weight's requires_grad decide anything. */
-    for (int64_t i = 0; walk->training && i < walk->tensors.count; i++)
+    for (int64_t i = 0; dg_may_train(walk) && i < walk->tensors.count; i++)
         if (dg_add_token(walk, (uint64_t)walk->tensors.items[i].flags) < 0)
             return -1;
     return sort_extents(walk);
@@ -194,8 +209,8 @@ bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor) {
         now.backend != tensor->memory.backend || now.layout.dtype != then->dtype ||
         now.read_only != tensor->memory.read_only || !dg_same_strides(&now.layout, then))
         return false;
-    const bool same_flags = (walk->is_state && !walk->training) || !dg_is_torch_tensor(object) ||
-                            dg_torch_flags(object) == tensor->flags;
+    const bool same_flags =
+        (walk->is_state && !dg_may_train(walk)) || dg_tensor_flags(object) == tensor->flags;
     if (!same_flags)
         PyErr_Clear();
     return same_flags;
@@ -205,7 +220,7 @@ bool dg_walk_holds(dg_walk *walk) {
     bool holds = walk->is_state
                      ? dg_checklist_holds(&walk->checklist)
                      : dg_first_broken_guard(walk->guards.items, walk->guards.count) == walk->guards.count;
-    const bool has_prints = walk->prints && !walk->training; /* they do not show requires_grad */
+    const bool has_prints = walk->prints && !dg_may_train(walk); /* they do not show requires_grad */
     for (int64_t i = 0; holds && i < walk->tensors.count; i++) {
         if (has_prints &&
             (i += dg_matching_prints(walk->prints + i, walk->tensors.count - i)) == walk->tensors.count)

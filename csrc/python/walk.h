@@ -14,7 +14,7 @@ typedef struct {
     int64_t object; /* an index into the walk's `objects` */
     dg_memory memory;
     PyObject *owner; /* of that memory */
-    int flags;       /* torch's, from dg_torch_flags */
+    int flags;       /* as from dg_tensor_flags */
 } dg_found_tensor;
 
 /* A tensor's addresses, with the highest end among it and those that start before it. */
@@ -33,6 +33,7 @@ typedef struct dg_walk {
     const struct dg_walk *state; /* only while a call is walked */
     bool guarded;
     bool is_state;
+    bool differentiable;
     bool training;       /* some module is in training mode */
     const char *problem; /* why no recording can use this walk, or NULL */
     DG_LIST(uint64_t) key;
@@ -69,6 +70,10 @@ PyObject *dg_walk_key(const dg_walk *walk);
 /* Whether a guarded walk would still find the same. Sets no exception. */
 bool dg_walk_holds(dg_walk *walk);
 bool dg_tensor_holds(const dg_walk *walk, const dg_found_tensor *tensor);
+/* Only then does a weight's requires_grad decide anything. */
+static inline bool dg_may_train(const dg_walk *state) {
+    return state->training || state->differentiable;
+}
 bool dg_walk_overlaps(const dg_walk *walk, const dg_memory *memory);
 
 /* Between the walk's own files. All return -1 with an exception set. */

@@ -146,8 +146,7 @@ static int add_tensor(dg_walk *walk, PyObject *object, dg_found_tensor *tensor) 
 
 static int walk_tensor(dg_walk *walk, PyObject *object) {
     dg_found_tensor tensor = {.object = walk->objects.count - 1};
-    if (dg_is_torch_tensor(object))
-        TRY(tensor.flags = dg_torch_flags(object));
+    TRY(tensor.flags = dg_tensor_flags(object));
     const char *problem =
         tensor.flags & DG_NEGATED ? "its negative bit is set" : dg_describe(object, &tensor.memory);
     if (walk->is_state)

@@ -1,11 +1,26 @@
 """Record one call of a model and replay it fast, with eager's behaviour. Start with `Graphed`."""
 
 from dsgraph import _C
+from dsgraph import autograd as autograd
 from dsgraph import cuda as cuda
 from dsgraph import nn as nn
 from dsgraph._C import *  # noqa: F403 (its __all__ holds the public functions, some made from the op table)
 from dsgraph._control import reset, stats, unwrap
 from dsgraph._errors import CaptureError, EagerWarning
+from dsgraph._trace import Graph, trace
+from dsgraph.autograd._mode import no_grad
 
-__all__ = ["CaptureError", "EagerWarning", "cuda", "nn", "reset", "stats", "unwrap"]
+__all__ = [
+    "CaptureError",
+    "EagerWarning",
+    "Graph",
+    "autograd",
+    "cuda",
+    "nn",
+    "no_grad",
+    "reset",
+    "stats",
+    "trace",
+    "unwrap",
+]
 __all__ += _C.__all__

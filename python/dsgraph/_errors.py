@@ -14,7 +14,9 @@ ADVICE = {
     "escape": f"Use tensor ops for this, {_AROUND_IT}",
     "unknown-tensor": "Pass that tensor as an argument, or make it an attribute of the module",
     "hooks": "Remove them, or register them outside the graphed module",
-    "grad": "For inference, call it under torch.no_grad(), or call eval() and detach the arguments",
+    "grad": "For inference, call it under no_grad(), or call eval() and detach the arguments. To train dsgraph modules, pass differentiable=True",
+    "autograd": f"Take gradients with dsgraph.autograd.vjp, {_AROUND_IT}",
+    "overlap": "Pass a clone of it",
     "mode": "Call it outside that mode",
     "unreadable": "Use strided tensors, numbers, strings, and plain containers of them",
     "argument": "Pass tensors, numbers, strings, and plain containers of them",
@@ -61,6 +63,15 @@ class Decline(Exception):
 
 class Unsettled(Decline):
     """A cause that may pass, as when a cache is filled on first use."""
+
+
+class FirstDecline:
+    """Apart from whoever records, so that no cycle keeps a call's tensors alive until the collector runs."""
+
+    decline: Decline | None = None
+
+    def note(self, reason: str, cause: str) -> None:
+        self.decline = self.decline or Decline(reason, cause)
 
 
 def _users_line() -> str:

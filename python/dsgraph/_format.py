@@ -15,4 +15,6 @@ def tensor_repr(tensor: _C.Tensor) -> str:
         parts.append(f"device={tensor.device!r}")
     if tensor.dtype is not _C.float32 and (values.size == 0 or tensor.dtype not in (_C.int64, _C.bool)):
         parts.append(f"dtype={tensor.dtype}")
+    if tensor.requires_grad:
+        parts.append("requires_grad=True" if tensor.is_leaf else f"grad_fn={tensor.grad_fn!r}")
     return f"{name}({', '.join(parts)})"

@@ -10,11 +10,11 @@ from dsgraph import _C
 from dsgraph._C import Tensor
 
 
-def select(x: Tensor, axis: int, index: Tensor, *, wrap: bool = False) -> Tensor:
+def select(x: Tensor, axis: int, index: Tensor, **attributes: int) -> Tensor:
     """The slices of `x` along `axis` that `index` names. The index's dimensions take the axis's place."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     spread = index.reshape(index.numel(), *[1] * len(after)).expand(*before, index.numel(), *after)
-    return _C.apply("gather", (x, spread), axis=axis, wrap=wrap).reshape(*before, *index.shape, *after)
+    return _C.apply("gather", (x, spread), axis=axis, **attributes).reshape(*before, *index.shape, *after)
 
 
 def take(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -93,7 +93,7 @@ def set_item(x: Tensor, given: tuple[Any, ...], value: Any) -> None:
             "assignment takes integers, slices, None and Ellipsis, or a single mask, as its index"
         )
     _check_mask(mask, x.shape[: mask.ndim])
-    filling = _C.tensor(value, dtype=x.dtype, device=x.device)
+    filling = value.to(x) if isinstance(value, Tensor) else _C.tensor(value, dtype=x.dtype, device=x.device)
     if filling.numel() != 1:
         raise ValueError(f"assignment through a mask takes one value, got shape {filling.shape}")
     mask = mask.to(x.device).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))

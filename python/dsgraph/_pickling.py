@@ -11,6 +11,7 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture.wrapper import wrapper_of
+from dsgraph.nn import Parameter
 
 
 def load_tensor(
@@ -20,22 +21,32 @@ def load_tensor(
     strides: tuple[int, ...],
     device: str,
     data: bytes,
+    requires_grad: bool | None = None,
 ) -> _C.Tensor:
-    """`data` holds the elements in the order of the dense `strides`, little-endian."""
+    """`data` holds the elements in the order of the dense `strides`, little-endian.
+
+    Where a pickle does not say, a Parameter of floats requires grad and no other tensor does.
+    """
     tensor = _C.empty_strided(shape, strides, getattr(_C, dtype), "cpu")
     memory = _C.storage_bytes(tensor).numpy()
     if memory.size != len(data):
         raise ValueError(f"a pickled {dtype} tensor of shape {shape} has {len(data)} bytes of data")
     memory[:] = np.frombuffer(data, np.uint8)
-    return _C.Tensor.__new__(cls, tensor.to(device))
+    if requires_grad is None:
+        requires_grad = issubclass(cls, Parameter) and tensor.dtype.is_floating_point
+    return _C.Tensor.__new__(cls, tensor.to(device)).requires_grad_(requires_grad)
 
 
 def reduce_tensor(tensor: _C.Tensor) -> tuple[Any, ...]:
-    dense = tensor.to("cpu", copy=True)
+    dense = tensor.detach().to("cpu", copy=True)
     data = _C.storage_bytes(dense).numpy().tobytes()
     dtype = str(dense.dtype).removeprefix("dsgraph.")
     state = getattr(tensor, "__dict__", None) or None
-    return load_tensor, (type(tensor), dtype, dense.shape, dense.stride(), tensor.device, data), state
+    return (
+        load_tensor,
+        (type(tensor), dtype, dense.shape, dense.stride(), tensor.device, data, tensor.requires_grad),
+        state,
+    )
 
 
 def load_graphed(target: Any, options: dict[str, Any], method: str | None) -> Any:

@@ -30,7 +30,7 @@ def _pairs(out: Any, result: Any, path: str, seen: set[int]) -> Iterator[tuple[s
 
 def _as_ours(value: Any) -> _C.Tensor:
     torch = torch_support()
-    return torch.shared(value) if torch and torch.is_tensor(value) else _C.Tensor(value)
+    return torch.shared(value) if torch and torch.is_tensor(value) else _C.as_tensor(value)
 
 
 def _copy_between(path: str, place: Any, tensor: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture import torch_support
+from dsgraph._capture.gradients import requires_grad
 from dsgraph._capture.regions import Regions
 from dsgraph._capture.tensors import TensorKind, is_dense, span
 from dsgraph._errors import Decline
@@ -65,7 +66,9 @@ class Recipe:
         kinds: list[TensorKind],
         state: _C.Snapshot,
         call: _C.Snapshot,
+        keeps_grad: bool,
     ) -> None:
+        self._keeps_grad = keeps_grad
         self._recording, self._regions, self._kinds, self._snapshot = recording, regions, kinds, call
         self._constants: list[object] = list(call.pinned())  # first, since the key holds their addresses
         self._calls: list[tuple[Callable[..., Any] | None, tuple[_Reference, ...]]] = []
@@ -83,6 +86,8 @@ class Recipe:
         torch = torch_support()
         self._immutable = _IMMUTABLE + (torch.immutable_types if torch else ())
         self.outputs: list[Output] = []
+        self.differentiated: set[int] = set()
+        """The outputs in which some result requires grad."""
         self.flatness = 0
 
     def rebuild(self, result: Any, stores: list[tuple[dict[Any, Any], str]]) -> None:
@@ -224,6 +229,7 @@ class Recipe:
             raise Decline("unknown-tensor", "it returns a tensor of unknown origin")
         if memory < len(self._regions.all):
             base, offset = self._callers_tensor(kind, tensor, memory, offset)
+            base = self._with_history_of(tensor, base)
         else:
             # Fresh memory is an output as a whole, so that results which share it go on sharing it.
             is_whole = recorded.numel() == length and is_dense(shape, strides)
@@ -241,9 +247,17 @@ class Recipe:
                     )
                 )
             base = _Reference(_Space.OUTPUT, self._output_of_memory[memory])
+            if requires_grad(tensor):
+                self.differentiated.add(base.position)
+            base = self._with_history_of(tensor, base) if self._keeps_grad else base
             if is_new and is_whole:
                 return base
         return self._call(kind.view, base, *map(self._constant, (shape, strides, offset)))
+
+    def _with_history_of(self, tensor: Any, base: _Reference) -> _Reference:
+        """The tensor over a result's memory may require grad where the result does not."""
+        is_detached = isinstance(tensor, _C.Tensor) and not tensor.requires_grad
+        return self._call(_C.Tensor.detach, base) if is_detached else base
 
     def _callers_tensor(
         self, kind: TensorKind, tensor: Any, memory: int, offset: int

@@ -6,23 +6,15 @@ from typing import Any
 
 from dsgraph import _C
 from dsgraph._capture import arrays, hidden_state, slots, torch_support
+from dsgraph._capture.gradients import Variables
 from dsgraph._capture.recipe import Recipe
 from dsgraph._capture.regions import Regions
 from dsgraph._capture.self_check import check_outputs
 from dsgraph._capture.tensors import OwnTensors, TensorKind
-from dsgraph._errors import Decline, Unsettled
+from dsgraph._errors import Decline, FirstDecline, Unsettled
 
 MOST_UPLOADED = 1 << 20
 """Bytes of weights on the CPU that a GPU's program may use. It has to upload them on every call."""
-
-
-class _FirstDecline:
-    """Apart from the Session, so that no cycle keeps a call's tensors alive until the collector runs."""
-
-    decline: Decline | None = None
-
-    def note(self, reason: str, cause: str) -> None:
-        self.decline = self.decline or Decline(reason, cause)
 
 
 def _has_strays(kinds: list[TensorKind], recipe: Recipe) -> bool:
@@ -31,17 +23,21 @@ def _has_strays(kinds: list[TensorKind], recipe: Recipe) -> bool:
 
 
 class Session:
-    def __init__(self, state: _C.Snapshot, call: _C.Snapshot, *, lowers: bool) -> None:
+    def __init__(self, state: _C.Snapshot, call: _C.Snapshot, *, lowers: bool, differentiable: bool) -> None:
         """Unless it `lowers` them, all of torch's ops become foreign steps."""
         self._state, self._call = state, call
         self._regions = Regions(state, call)
-        self._first = _FirstDecline()
+        self._keeps_grad = differentiable and _C.grad_mode()
+        self._variables = Variables(self._regions, self._keeps_grad)
+        self._first = FirstDecline()
         self._stored = slots.contents(state)
         self._arrays = arrays.among(call)
         watched = hidden_state.watched_names(with_arrays=bool(self._arrays))
         self._recording = _C.Recording(
             self._regions.spans(), self._first.note, watched, hidden_state.on_watched_call
         )
+        for region, _, _ in self._variables.described():
+            self._recording.follow_gradients(region)
         torch = torch_support()
         self._torch = torch.recorder(self._recording, self._regions, state, call, lowers) if torch else None
 
@@ -53,7 +49,7 @@ class Session:
             self._recording.refuse_imports()
             function = arrays.watching(function, self._call)
         before = hidden_state.fingerprint(self._state, self._call)
-        result = self._recording.run(function, *args, **kwargs)
+        result = _C.in_grad_mode(self._keeps_grad, self._recording.run, function, *args, **kwargs)
         if hidden_state.fingerprint(self._state, self._call) != before:
             self._first.note("random", "it draws from a NumPy generator or a counter")
         return result
@@ -80,7 +76,9 @@ class Session:
             if self._first.decline is None:
                 changes = zip(self._state.slots(), self._stored, slots.contents(self._state), strict=True)
                 recipe.rebuild(result, [slot for slot, old, new in changes if new is not old])
-            return self._recording.finish()
+            return self._recording.finish(self._variables.described(), self._variables.stable)
+        except NotImplementedError as error:
+            raise Decline("autograd", str(error)) from None
         except RecursionError:
             raise Decline("result", "its result is nested too deeply") from None
         except MemoryError:
@@ -96,11 +94,12 @@ class Session:
         self, result: Any, arenas: list[_C.Tensor], max_bytes: int, on_failed_capture: Callable[[str], None]
     ) -> _C.Replay:
         """Raises Decline if the call cannot be replayed."""
+        own = OwnTensors(self._recording, self._keeps_grad)
         kinds: list[TensorKind] = [
-            OwnTensors(self._recording),
+            own,
             *([self._torch.tensors] if self._torch else []),
         ]
-        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call)
+        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call, self._keeps_grad)
         try:
             program = self._finish(recipe, result)
         except Exception:  # not `finally`, which would swallow Ctrl-C
@@ -109,6 +108,11 @@ class Session:
         if self._first.decline is not None:
             raise self._first.decline
         assert program is not None
+        carries = program.carries()
+        if not all(carries[position] for position in recipe.differentiated):
+            raise Decline(
+                "autograd", "it returns a tensor whose history does not lead to an argument or a weight"
+            )
         if _has_strays(kinds, recipe):
             gc.collect()  # they may only be garbage in a cycle
             if _has_strays(kinds, recipe):
@@ -123,7 +127,7 @@ class Session:
         )
         replay = _C.Replay(
             program,
-            self._regions.sources(),
+            self._regions.sources() + (self._variables.sources() if any(carries) else ()),
             *recipe.encoded(),
             foreign,
             recipe.flatness,

@@ -55,11 +55,14 @@ class TensorKind(Protocol):
 
 
 class OwnTensors:
-    def __init__(self, recording: _C.Recording) -> None:
-        self._recording = recording
+    def __init__(self, recording: _C.Recording, keeps_grad: bool) -> None:
+        self._recording, self._keeps_grad = recording, keeps_grad
+        self._with_history: list[_C.Tensor] = []
 
     def count_strays(self, outputs: list[Any]) -> int:
-        return self._recording.survivors() - len(outputs)
+        return (
+            self._recording.survivors() - self._recording.only_saved(tuple(self._with_history)) - len(outputs)
+        )
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _C.Tensor)
@@ -67,6 +70,13 @@ class OwnTensors:
     def recorded(self, tensor: _C.Tensor) -> _C.Tensor:
         if type(tensor) is not _C.Tensor:
             raise Decline("result", f"it returns a new {type(tensor).__name__}, which is not a plain tensor")
+        if tensor.requires_grad:
+            if not self._keeps_grad or tensor.is_leaf or tensor.numel() == 0:
+                raise Decline(
+                    "autograd",
+                    "it returns a tensor that requires grad, and a replay cannot give it that history",
+                )
+            self._with_history.append(tensor)
         return tensor
 
     def allocator(self, like: _C.Tensor) -> Callable[[], _C.Tensor]:
@@ -79,5 +89,5 @@ class OwnTensors:
     def on_host(self, tensor: _C.Tensor) -> _C.Tensor:
         return tensor.cpu()
 
-    def marker(self, written: object) -> None:
-        return None
+    def marker(self, written: object) -> Callable[[Any], object]:
+        return _C.mark_written

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from dsgraph import _C
-from dsgraph._capture import slots, torch_support
+from dsgraph._capture import gradients, slots, torch_support
 from dsgraph._capture.back_off import BackOff
 from dsgraph._capture.hidden_state import check_visible
 from dsgraph._capture.session import Session
@@ -27,6 +27,8 @@ FIRST_RETRY = 64
 """Calls after which a target that kept changing its state is tried again. It doubles each time."""
 MOST_NOTES = 1024
 """Signatures that a wrapper remembers something about, apart from those with programs."""
+
+_NOT_FOR_TORCH = "Graphed: differentiable=True is for dsgraph tensors and modules, and not for torch's"
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
@@ -49,6 +51,7 @@ class Options:
     enabled: bool
     max_programs: int
     max_bytes: int
+    differentiable: bool
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,8 @@ class Wrapper(_C.Cache):
             return None
         torch = torch_support()
         methods = tuple(getattr(self.target, name, None) for name in self.options.methods)
-        state = _C.snapshot_state((self.target, methods, torch.global_state() if torch else ()), self._slots)
+        roots = self.target, methods, torch.global_state() if torch else ()
+        state = _C.snapshot_state(roots, self._slots, self.options.differentiable)
         with self._lock:
             old = self.generation
             if old is not None and old[0].key() == state.key():
@@ -137,26 +141,29 @@ class Wrapper(_C.Cache):
 
     def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
         function = self.function(method)
-        generation = None if why == Miss.NESTED else self.generation or self.refresh()
-        if generation is None:
+        if why == Miss.NESTED or not (generation := self.generation or self.refresh()):
             self.eager_calls += 1
-            return function(*args, **kwargs)
+            keeps_grad = _C.grad_mode() and self._keeps_grad_inline(method, args, kwargs)
+            return _C.in_grad_mode(keeps_grad, function, *args, **kwargs)
         state, programs = generation
         call = _C.snapshot_call(state, method, *args, **kwargs)
         key = call.key()
         verdict = self._declined.get(key)
         if verdict is None and why != Miss.FAILED:
+            session = None
             mismatched = len(programs.get(key, ())) if why == Miss.MISMATCHED else 0
             try:
-                _check_gradients(state, call)
+                _check_gradients(state, call, self.options.differentiable)
                 verdict = self._unsettled_verdict(key)
-                admitted = verdict is None and self._admits(key)
-                if admitted:
+                if verdict is None and self._admits(key):
                     _check_recordable(state, call, mismatched)
+                    session = Session(
+                        state, call, lowers=self._lowers, differentiable=self.options.differentiable
+                    )
             except Decline as decline:
-                admitted, verdict = False, self._decline(call, decline)
-            if admitted:
-                return self._record(state, call, mismatched, function, args, kwargs)
+                verdict = self._decline(call, decline)
+            if session is not None:
+                return self._record(session, state, call, mismatched, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
         self.eager_calls += 1
@@ -164,8 +171,19 @@ class Wrapper(_C.Cache):
         # Where we could not look, gradients may be wanted too.
         keeps_grad = verdict is not None and verdict.reason in ("grad", "unreadable")
         if torch and not keeps_grad:
-            return torch.without_grad(function, args, kwargs)
-        return function(*args, **kwargs)
+            function, args, kwargs = torch.without_grad, (function, args, kwargs), {}
+        own_mode = _C.grad_mode() and (keeps_grad or self.options.differentiable)
+        return _C.in_grad_mode(own_mode, function, *args, **kwargs)
+
+    def _keeps_grad_inline(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Inside another recording, a call gives the gradients that it would give by itself."""
+        if self.options.differentiable or not (generation := self.refresh()):
+            return True
+        try:
+            gradients.check_inference(generation[0], _C.snapshot_call(generation[0], method, *args, **kwargs))
+        except Decline:
+            return True
+        return False
 
     def _admits(self, key: bytes) -> bool:
         # A target that changes itself never comes back in the same state, yet has to be given time to settle.
@@ -178,6 +196,7 @@ class Wrapper(_C.Cache):
 
     def _record(
         self,
+        session: Session,
         state: _C.Snapshot,
         call: _C.Snapshot,
         mismatched: int,
@@ -187,7 +206,6 @@ class Wrapper(_C.Cache):
     ) -> Any:
         captured = False
         try:
-            session = Session(state, call, lowers=self._lowers)
             result = session.run(function, args, kwargs)
             verdict = None
             try:
@@ -302,13 +320,17 @@ def _caller_level() -> int:
     return level - 1
 
 
-def _check_gradients(state: _C.Snapshot, call: _C.Snapshot) -> None:
+def _check_gradients(state: _C.Snapshot, call: _C.Snapshot, differentiable: bool) -> None:
     """What decides whether an eager call keeps grad mode, and so cannot be put off."""
     if state.problem:
         raise Decline("unreadable", f"its state cannot be guarded: {state.problem}")
     if call.problem:
         raise Decline("unreadable", f"an argument cannot be used: {call.problem}")
+    if not differentiable:
+        gradients.check_inference(state, call)
     if torch := torch_support():
+        if differentiable and any(torch.is_tensor(tensor) for tensor, *_ in call.tensors()):
+            raise TypeError(_NOT_FOR_TORCH)
         torch.check_gradients(state, call)
 
 
@@ -346,13 +368,13 @@ def Graphed(
             raise TypeError(f"Graphed: {name!r} is not a method of {type(target).__name__}")
     if not callable(target) and not names:
         raise TypeError(f"Graphed: expected a module or a function, got {type(target).__name__}")
-    if differentiable:
-        raise NotImplementedError("Graphed: this version of dsgraph has no autograd")
+    if differentiable and (torch := torch_support()) and torch.is_module(getattr(target, "__self__", target)):
+        raise TypeError(_NOT_FOR_TORCH)
     limits = (
         _limit("max_programs", max_programs, DEFAULT_MAX_PROGRAMS),
         _limit("max_bytes", max_bytes, DEFAULT_MAX_BYTES),
     )
-    return Wrapper(target, Options(names, bool(strict), bool(enabled), *limits))
+    return Wrapper(target, Options(names, bool(strict), bool(enabled), *limits, bool(differentiable)))
 
 
 def make_wrapper(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Wrapper:

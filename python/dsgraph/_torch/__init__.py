@@ -55,6 +55,10 @@ class TorchSupport:
         tensor.record_stream(torch.cuda.default_stream(tensor.device))
 
     @staticmethod
+    def is_module(value: object) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    @staticmethod
     def without_grad(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Not `torch.no_grad()`, which Ctrl-C can leave switched on."""
         has_grad = torch.is_grad_enabled()

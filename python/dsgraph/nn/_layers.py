@@ -190,7 +190,7 @@ class Embedding(Module):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = _parameter(np.random.standard_normal((num_embeddings, embedding_dim)), device, dtype)
         if padding_idx is not None:
-            self.weight[padding_idx] = 0
+            self.weight.data[padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight, self.padding_idx)

@@ -11,7 +11,14 @@ _T = TypeVar("_T")
 
 
 class Parameter(Tensor):
-    """A tensor that a module counts among its weights. It shares the memory of the one it is made from."""
+    """A leaf that a module counts among its weights. It shares the memory of the tensor it is made from.
+
+    It requires grad, unless that is switched off or it holds no floats.
+    """
+
+    def __new__(cls, data: Any, requires_grad: bool = True) -> Self:
+        self = super().__new__(cls, _C.as_tensor(data).detach())
+        return self.requires_grad_(requires_grad and self.dtype.is_floating_point)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -106,7 +113,7 @@ class Module:
             if key not in state_dict and name != "num_batches_tracked"
         ]
         unexpected = [key for key in state_dict if key not in entries]
-        values = {key: Tensor(state_dict[key]) for key in entries if key in state_dict}
+        values = {key: _C.as_tensor(state_dict[key]).detach() for key in entries if key in state_dict}
         faults = [
             f"{key} has shape {value.shape}, but the module's is {getattr(*entries[key]).shape}"
             for key, value in values.items()
@@ -123,9 +130,9 @@ class Module:
         for key, value in values.items():
             current = getattr(*entries[key])
             if assign:
-                setattr(*entries[key], type(current)(value))
+                setattr(*entries[key], type(current)(value).requires_grad_(current.requires_grad))
             else:
-                current.copy_(value)
+                current.detach().copy_(value)
         return IncompatibleKeys(missing, unexpected)
 
     def train(self, mode: bool = True) -> Self:
@@ -136,10 +143,20 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad and parameter.dtype.is_floating_point
+        return self
+
+    def zero_grad(self) -> None:
+        """Set each parameter's `grad` to None."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Move the parameters and buffers, and convert those of floats. Takes what `Tensor.to` does."""
         for tensor in (*self.parameters(), *self.buffers()):
-            converted = tensor.to(device, dtype)
+            converted = tensor.detach().to(device, dtype)
             if not tensor.dtype.is_floating_point:
                 converted = tensor.to(converted.device)
             elif not converted.dtype.is_floating_point:
@@ -147,6 +164,8 @@ class Module:
                     f"a module can only be converted to a floating-point dtype, not {converted.dtype}"
                 )
             tensor.data = converted
+            if tensor.grad is not None:
+                tensor.grad = tensor.grad.detach().to(converted)
         return self
 
     def cpu(self) -> Self:

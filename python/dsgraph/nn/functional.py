@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from dsgraph import _C
-from dsgraph._C import Tensor
+from dsgraph._C import Tensor, as_tensor
 from dsgraph._indexing import select
 
 __all__ = [
@@ -42,19 +42,19 @@ def _pair(value: Any) -> tuple[Any, Any]:
 
 def _widened(x: Tensor) -> Tensor:
     """Half types as float32, so that a function of several ops rounds once."""
-    x = Tensor(x)
+    x = as_tensor(x)
     return x.to(_C.float32) if x.dtype in _HALVES else x
 
 
 def _normalised(op: str, x: Tensor, **attributes: Any) -> Tensor:
     """As `_widened`, with no pass over the input just to convert it."""
-    x = Tensor(x)
+    x = as_tensor(x)
     return _C.apply(op, (x,), widens=x.dtype in _HALVES, **attributes)
 
 
 def _lined_up(op: str, values: Tensor, shape: tuple[int, ...], trailing: int = 0) -> Tensor:
     """Weights that must have `shape`, with room for `trailing` dimensions behind them."""
-    values = Tensor(values)
+    values = as_tensor(values)
     if values.shape != shape:
         raise ValueError(f"{op}: expected a weight, bias or statistic of shape {shape}, got {values.shape}")
     return values.reshape(*shape, *[1] * trailing) if trailing else values
@@ -70,7 +70,7 @@ def _affine(
 
 def _on_images(op: str, input: Tensor, *others: Tensor, **attributes: Any) -> Tensor:
     """Applies an op to a batch, or to a single [C, H, W] image."""
-    input = Tensor(input)
+    input = as_tensor(input)
     if input.ndim == 3:
         return _C.apply(op, (input.unsqueeze(0), *others), **attributes).squeeze(0)
     return _C.apply(op, (input, *others), **attributes)
@@ -92,15 +92,19 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = _C.matmul(input, Tensor(weight).T)
+    product = _C.matmul(input, as_tensor(weight).T)
     return product if bias is None else (product + bias).to(product.dtype)
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """Rows of `weight`. As in torch, `padding_idx` has no effect on the result."""
+    """Rows of `weight`. As in torch, `padding_idx` only keeps gradients from its row."""
     if weight.ndim != 2:
         raise ValueError(f"embedding: the weight must have 2 dimensions, got shape {weight.shape}")
-    return select(Tensor(weight), 0, Tensor(input))
+    rows = weight.shape[0]
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {rows} rows")
+    frozen = 0 if padding_idx is None else padding_idx % rows + 1
+    return select(as_tensor(weight), 0, as_tensor(input), frozen=frozen)
 
 
 def _conv_padding(
@@ -159,11 +163,11 @@ def batch_norm(
             )
         mean = x.mean(axes)
         variance = ((x - _lined_up("batch_norm", mean, channels, trailing)) ** 2).mean(axes)
-        for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        seen = mean.detach(), variance.detach() * (count / (count - 1))
+        for running, value in zip((running_mean, running_var), seen, strict=True):
             if running is not None:
-                Tensor(running).copy_(
-                    (1 - momentum) * _lined_up("batch_norm", running, channels) + momentum * seen
-                )
+                past = _lined_up("batch_norm", running, channels).detach()
+                past.copy_((1 - momentum) * past + momentum * value)
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm: running_mean and running_var are needed unless training is set")
     else:
@@ -295,7 +299,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise ValueError(f"pad: unknown mode {mode!r}")
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise ValueError(f"pad: {tuple(pad)} is not a pair of amounts per dimension of shape {input.shape}")
-    x = Tensor(input)
+    x = as_tensor(input)
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         if before or after:
             x = _pad_axis(x, x.ndim - 1 - back, before, after, mode, 0 if value is None else value)
@@ -316,7 +320,7 @@ def scaled_dot_product_attention(
     name = "scaled_dot_product_attention"
     if dropout_p:
         raise ValueError(f"{name}: dropout is not supported, got dropout_p={dropout_p}")
-    operands = [Tensor(query), Tensor(key), Tensor(value)]
+    operands = [as_tensor(query), as_tensor(key), as_tensor(value)]
     rank = max(x.ndim for x in operands)
     if min(x.ndim for x in operands) < 2:
         raise ValueError(f"{name}: expected at least 2 dimensions, got shapes {[x.shape for x in operands]}")
@@ -325,7 +329,7 @@ def scaled_dot_product_attention(
     heads = [batch[-1], *(x.shape[-3] if enable_gqa else batch[-1] for x in operands[1:])]
     operands = [x.expand(*batch[:-1], h, -1, -1) for x, h in zip(operands, heads, strict=True)]
     if attn_mask is not None:
-        mask = Tensor(attn_mask)
+        mask = as_tensor(attn_mask)
         mask = _C.where(mask, 0.0, -math.inf) if mask.dtype is _C.bool else mask
         operands.append(mask.to(operands[0].dtype).expand(*batch, query.shape[-2], key.shape[-2]))
     operands = [x.flatten(0, -4) for x in operands]
