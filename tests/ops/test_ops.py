@@ -5,9 +5,11 @@ values. It runs eagerly and as a program. Operands lie between guard bytes that 
 program's output.
 """
 
+import functools
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 from helpers import as_ours, as_torch, only_program
@@ -19,6 +21,7 @@ from dsgraph import _C
 GUARD_BYTES = 256
 CPU_TARGETS = [pytest.param(("cpu", name), id=f"cpu-{name}") for name in _C.instruction_sets()]
 TARGETS = [*CPU_TARGETS, pytest.param(("cuda", _C.instruction_sets()[-1]), id="cuda", marks=pytest.mark.cuda)]
+WIDEST = ("cpu", _C.instruction_sets()[-1])
 LAYOUTS = ("row_major", "channels_last", "misaligned", "reversed", "gaps")
 TURNS = (("channels_last", True), ("misaligned", False), ("channels_last", False))
 ELEMENTWISE = {name for name, elementwise in _C.op_names().items() if elementwise}
@@ -104,58 +107,67 @@ def widened(values):
     return values.double() if values.is_floating_point() else values
 
 
-def assert_within(actual, case, operands, label):
-    wide = [widened(x) for x in operands]
-    expected = case.reference(*wide)
-    assert actual.shape == expected.shape, label
-    if not actual.is_floating_point():
-        assert actual.dtype == expected.dtype and torch.equal(actual, expected), label
-        return
-    result = torch.finfo(actual.dtype)
-    working = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
-    rounded, expected, actual = expected.to(actual.dtype).double(), expected.double(), actual.double()
-    scale = case.scale(*wide) if case.scale else expected.abs()
-    # The float64 reference has an error of its own, and a half result is rounded once more.
-    allowed = case.ulps * (working.eps * scale * (2 if result.bits == 64 else 1) + working.tiny)
-    if result.bits == 16 and case.ulps:
-        allowed = allowed + result.eps * (expected.abs() / 2 + result.tiny)
-    right = (
-        (actual == rounded)
-        | (actual.isnan() & expected.isnan())
-        | ((actual - expected).abs() <= allowed.nan_to_num(0, 0))
-    )
-    assert right.all(), f"{label}: got {actual[~right][:4].tolist()} for {expected[~right][:4].tolist()}"
+class Sample:
+    """A case's operands in one dtype, and what they should give. It serves every layout."""
 
+    def __init__(self, op, case, dtype, special):
+        self.op, self.case = op, case
+        self.label = f"{op} of {dtype} {[x for x in case.operands if not callable(x)]}{', special' * special}"
+        # Torch's own kernels disagree on whether padding times a NaN weight, or a hidden NaN value, is NaN.
+        only_first = op in ("attention", "conv2d")
+        self.operands = [
+            draw(op, operand, dtype, case.spread, special and not (only_first and position != 0))
+            for position, operand in enumerate(case.operands)
+        ]
+        wide = [widened(x) for x in self.operands]
+        self.expected = case.reference(*wide)
+        self.scale = case.scale(*wide) if case.scale else None
 
-def run_case(op, case, dtype, layout, special, device):
-    label = (
-        f"{op} of {dtype} {[x for x in case.operands if not callable(x)]}, {layout}{', special' * special}"
-    )
-    # Torch's own kernels disagree on whether padding times a NaN weight, or a hidden NaN value, is NaN.
-    operands = [
-        draw(
-            op, operand, dtype, case.spread, special and not (op in ("attention", "conv2d") and position != 0)
+    def check(self, actual, label):
+        expected, ulps = self.expected, self.case.ulps
+        assert actual.shape == expected.shape, label
+        if not actual.is_floating_point():
+            assert actual.dtype == expected.dtype and torch.equal(actual, expected), label
+            return
+        result = torch.finfo(actual.dtype)
+        working = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
+        rounded, expected, actual = expected.to(actual.dtype).double(), expected.double(), actual.double()
+        scale = expected.abs() if self.scale is None else self.scale
+        # The float64 reference has an error of its own, and a half result is rounded once more.
+        allowed = ulps * (working.eps * scale * (2 if result.bits == 64 else 1) + working.tiny)
+        if result.bits == 16 and ulps:
+            allowed = allowed + result.eps * (expected.abs() / 2 + result.tiny)
+        right = (
+            (actual == rounded)
+            | (actual.isnan() & expected.isnan())
+            | ((actual - expected).abs() <= allowed.nan_to_num(0, 0))
         )
-        for position, operand in enumerate(case.operands)
-    ]
-    fenced = [Fenced(values, layout, device) for values in operands]
+        assert right.all(), f"{label}: got {actual[~right][:4].tolist()} for {expected[~right][:4].tolist()}"
+
+
+def run_sample(sample, layout, device):
+    """Whether the program holds the op."""
+    label = f"{sample.label}, {layout}"
+    fenced = [Fenced(values, layout, device) for values in sample.operands]
     before = [x.memory.clone() for x in fenced]
     tensors = [x.ours for x in fenced]
 
-    graphed = dg.Graphed(lambda *tensors: case.ours(*tensors), strict=True)
+    function = sample.case.ours
+    graphed = dg.Graphed(lambda *tensors: function(*tensors), strict=True)
     eager = as_torch(graphed(*tensors))
-    assert_within(eager, case, operands, label)
+    sample.check(eager, label)
 
     out = Fenced(torch.zeros_like(eager), layout, device)
     fence = out.fence()
     dg.call_into(graphed, out.ours, *tensors)
     assert dg.stats(graphed).replays == 1, label
-    assert_within(out.fetch().tensor, case, operands, label + ", replayed")
-    assert torch.equal(out.fence(), fence), f"{label}: wrote outside its output"
-    assert all(torch.equal(x.fetch().memory, old) for x, old in zip(fenced, before, strict=True)), (
+    if not torch.equal(out.fetch().tensor, eager):  # which has passed
+        sample.check(out.tensor, label + ", replayed")
+    assert np.array_equal(out.fence(), fence), f"{label}: wrote outside its output"
+    assert all(np.array_equal(x.fetch().memory, old) for x, old in zip(fenced, before, strict=True)), (
         f"{label}: wrote to an input"
     )
-    return bool(re.search(rf"\b{op}\(", str(only_program(graphed))))
+    return bool(re.search(rf"\b{sample.op}\(", str(only_program(graphed))))
 
 
 def runs_of(case):
@@ -166,7 +178,10 @@ def runs_of(case):
 
 
 def fewer_runs(case, position):
-    """Each new layout compiles kernels, so beyond float32 the cases take turns, and large ones do less."""
+    """Beyond float32 the cases take turns, and large ones do less.
+
+    This is for CUDA, where each new layout compiles kernels, and for all but the widest instruction set.
+    """
     is_large = any(not callable(shape) and math.prod(shape) > 20_000 for shape in case.operands)
     for name, layout, special in runs_of(case):
         if is_large:
@@ -180,11 +195,12 @@ def fewer_runs(case, position):
 
 @pytest.mark.parametrize("op", sorted(CASES))
 def test_op(op, device, request):
-    thinned = device == "cuda" and not request.config.getoption("--long")
+    thinned = request.node.callspec.params["device"] != WIDEST and not request.config.getoption("--long")
     reached = False
     for position, case in enumerate(CASES[op]):
+        sample_of = functools.cache(functools.partial(Sample, op, case))
         for name, layout, special in fewer_runs(case, position) if thinned else runs_of(case):
-            reached |= run_case(op, case, getattr(torch, name), layout, special, device)
+            reached |= run_sample(sample_of(getattr(torch, name), special), layout, device)
     assert reached, "no case's program holds the op"
 
 
@@ -226,6 +242,6 @@ def test_other_thread_counts(op, threads):
     dg.set_num_threads(threads)
     try:
         for case in CASES[op]:
-            run_case(op, case, torch.float32, "channels_last", False, "cpu")
+            run_sample(Sample(op, case, torch.float32, False), "channels_last", "cpu")
     finally:
         dg.set_num_threads(default)
