@@ -7,24 +7,14 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
 
 import torch
 import workloads
+from timing import interleaved
 
 import dsgraph as dg
 
 TOLERANCE = 1e-4
-ROUND_SECONDS = 0.1
-
-
-def seconds_per_call(call: Callable[[], object]) -> float:
-    """The mean over one round: at least one call, and as many more as fit."""
-    calls, start = 0, time.perf_counter()
-    while calls == 0 or time.perf_counter() - start < ROUND_SECONDS:
-        call()
-        calls += 1
-    return (time.perf_counter() - start) / calls
 
 
 def compare(name: str, rounds: int) -> float:
@@ -42,8 +32,8 @@ def compare(name: str, rounds: int) -> float:
     if not error <= TOLERANCE:
         sys.exit(f"{name}: the replay is off by {error:.1e}")
     calls = (lambda: workload.module(*args), lambda: graphed(*args))
-    eager, ours = zip(*([seconds_per_call(call) for call in calls] for _ in range(rounds)), strict=True)
-    ratios = [theirs / own for theirs, own in zip(eager, ours, strict=True)]
+    eager, ours = interleaved(calls, rounds)
+    ratios = eager / ours
     cells = [
         name,
         f"{statistics.median(eager) * 1e3:.4g}",

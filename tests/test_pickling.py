@@ -27,7 +27,7 @@ def test_a_tensor(view, dtype):
 
 def test_a_wrapper_keeps_its_options_its_methods_and_tied_weights():
     model = dg.nn.Sequential(dg.nn.Linear(2, 2), dg.nn.Linear(2, 2))
-    model[1].weight = model[0].weight
+    model.eval()[1].weight = model[0].weight
     model[0].weight.note = "kept"
     graphed = dg.Graphed(model, methods=["forward"], strict=True, max_programs=3)
     graphed(dg.ones(2))
@@ -42,14 +42,16 @@ def test_the_first_format():
     """Written once, by version 0.1. Never regenerate it."""
     graphed, tensor = pickle.loads((STORED / "graphed-0.1.pickle").read_bytes())
     assert (tensor.dtype, tensor.stride(), tensor.tolist()) == (dg.bfloat16, (1, 3), [[0, 3], [1, 4], [2, 5]])
-    assert [graphed(dg.ones(2)).tolist() for _ in range(2)] == [[3.5]] * 2
+    assert all(weight.requires_grad for weight in graphed.parameters()) and not tensor.requires_grad
+    with dg.no_grad():
+        assert [graphed(dg.ones(2)).tolist() for _ in range(2)] == [[3.5]] * 2
     assert dg.stats(graphed).replays == 1
 
 
 def test_damaged_data_is_refused():
-    load, parts, _ = dg.ones(3).__reduce__()
+    load, (*form, data, requires_grad), _ = dg.ones(3).__reduce__()
     with pytest.raises(ValueError, match="11 bytes"):
-        load(*parts[:-1], parts[-1][:-1])
+        load(*form, data[:-1], requires_grad)
 
 
 @dg.Graphed

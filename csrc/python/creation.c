@@ -63,6 +63,13 @@ PyObject *dg_as_operand(const char *op, PyObject *object, dg_dtype dtype) {
     return found < 0 ? NULL : found ? dg_scalar_tensor(scalar, dtype) : dg_as_tensor(op, object);
 }
 
+/* Takes over the tensor. */
+static PyObject *as_leaf(PyObject *tensor, bool requires_grad) {
+    if (tensor && requires_grad && !dg_set_requires_grad(tensor, true))
+        Py_CLEAR(tensor);
+    return tensor;
+}
+
 static PyObject *tensor_function(PyObject *module, PyObject *args, PyObject *kwargs) {
     (void)module;
     PyObject *data = NULL;
@@ -79,9 +86,7 @@ static PyObject *tensor_function(PyObject *module, PyObject *args, PyObject *kwa
     dg_layout layout = dg_dense_like(&dg_tensor_of(result)->layout);
     layout.dtype = dtype == DG_NUM_DTYPES ? layout.dtype : dtype;
     Py_SETREF(result, dg_copied_to(result, device, &layout));
-    if (result && requires_grad && !dg_set_requires_grad(result, true))
-        Py_CLEAR(result);
-    return result;
+    return as_leaf(result, requires_grad);
 }
 
 static PyObject *filled(const char *op, const dg_backend *device, const dg_layout *layout, dg_scalar value) {
@@ -99,13 +104,15 @@ static PyObject *filled(const char *op, const dg_backend *device, const dg_layou
 static PyObject *filled_with_integer(const char *op, PyObject *args, PyObject *kwargs, int64_t value) {
     dg_layout layout = {.dtype = DG_FLOAT32};
     const dg_backend *device = &dg_cpu_backend;
+    int requires_grad = 0;
     PyObject *none = PyTuple_New(0);
     const bool parsed =
-        none && PyArg_ParseTupleAndKeywords(none, kwargs, "|$O&O&", (char *[]){"dtype", "device", NULL},
-                                            dg_parse_dtype, &layout.dtype, dg_parse_device, &device);
+        none && PyArg_ParseTupleAndKeywords(
+                    none, kwargs, "|$O&O&p", (char *[]){"dtype", "device", "requires_grad", NULL},
+                    dg_parse_dtype, &layout.dtype, dg_parse_device, &device, &requires_grad);
     Py_XDECREF(none);
     layout.rank = parsed ? dg_parse_spread_ints(op, args, layout.shape) : -1;
-    return filled(op, device, &layout, (dg_scalar){DG_INTEGERS, value, 0});
+    return as_leaf(filled(op, device, &layout, (dg_scalar){DG_INTEGERS, value, 0}), requires_grad);
 }
 
 static PyObject *zeros_function(PyObject *module, PyObject *args, PyObject *kwargs) {
@@ -123,17 +130,19 @@ static PyObject *full_function(PyObject *module, PyObject *args, PyObject *kwarg
     PyObject *size = NULL;
     const dg_backend *device = &dg_cpu_backend;
     dg_scalar value;
+    int requires_grad = 0;
     dg_layout layout = {.dtype = DG_NUM_DTYPES};
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OO&|$O&O&:full", (char *[]){"size", "fill_value", "dtype", "device", NULL}, &size,
-            parse_number, &value, dg_parse_dtype, &layout.dtype, dg_parse_device, &device))
+            args, kwargs, "OO&|$O&O&p:full",
+            (char *[]){"size", "fill_value", "dtype", "device", "requires_grad", NULL}, &size, parse_number,
+            &value, dg_parse_dtype, &layout.dtype, dg_parse_device, &device, &requires_grad))
         return NULL;
     layout.dtype = layout.dtype == DG_NUM_DTYPES ? dg_default_dtype(value.kind) : layout.dtype;
     if (dg_out_of_range(value, layout.dtype))
         return PyErr_Format(PyExc_OverflowError, "full: %s cannot hold %lld", dg_dtype_name(layout.dtype),
                             (long long)value.integer);
     layout.rank = dg_parse_ints("full", size, layout.shape);
-    return filled("full", device, &layout, value);
+    return as_leaf(filled("full", device, &layout, value), requires_grad);
 }
 
 /* How many steps lie before the end; negative or NaN if they lead away from it. */
@@ -153,12 +162,14 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
     dg_scalar end = start;
     dg_scalar step = {DG_INTEGERS, 1, 0};
     PyObject *given_end = Py_None;
+    int requires_grad = 0;
     const dg_backend *device = &dg_cpu_backend;
     dg_dtype dtype = DG_NUM_DTYPES;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|OO&$O&O&:arange",
-                                     (char *[]){"start", "end", "step", "dtype", "device", NULL},
-                                     parse_number, &end, &given_end, parse_number, &step, dg_parse_dtype,
-                                     &dtype, dg_parse_device, &device))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "O&|OO&$O&O&p:arange",
+            (char *[]){"start", "end", "step", "dtype", "device", "requires_grad", NULL}, parse_number, &end,
+            &given_end, parse_number, &step, dg_parse_dtype, &dtype, dg_parse_device, &device,
+            &requires_grad))
         return NULL;
     if (given_end != Py_None) {
         start = end;
@@ -188,7 +199,7 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
     PyObject *result = finish_literal(tensor);
     if (!dg_is_host(device))
         Py_XSETREF(result, dg_copied_to(result, device, &tensor.layout));
-    return result;
+    return as_leaf(result, requires_grad);
 }
 
 #define CREATOR(name, parameters, doc) \
@@ -197,10 +208,13 @@ static PyObject *arange_function(PyObject *module, PyObject *args, PyObject *kwa
 PyMethodDef dg_creation_functions[] = {
     CREATOR(tensor, "/, data, dtype=None, device='cpu', requires_grad=False",
             "A new tensor with a copy of the data. Python's floats become float32."),
-    CREATOR(zeros, "/, *size, dtype=None, device='cpu'", "A tensor of zeros, float32 by default."),
-    CREATOR(ones, "/, *size, dtype=None, device='cpu'", "A tensor of ones, float32 by default."),
-    CREATOR(full, "/, size, fill_value, *, dtype=None, device='cpu'", "A tensor of one value."),
-    CREATOR(arange, "/, start, end=None, step=1, *, dtype=None, device='cpu'",
+    CREATOR(zeros, "/, *size, dtype=None, device='cpu', requires_grad=False",
+            "A tensor of zeros, float32 by default."),
+    CREATOR(ones, "/, *size, dtype=None, device='cpu', requires_grad=False",
+            "A tensor of ones, float32 by default."),
+    CREATOR(full, "/, size, fill_value, *, dtype=None, device='cpu', requires_grad=False",
+            "A tensor of one value."),
+    CREATOR(arange, "/, start, end=None, step=1, *, dtype=None, device='cpu', requires_grad=False",
             "Evenly spaced values up to, and without, the end. A single argument is the end."),
     {0},
 };

@@ -101,12 +101,7 @@ def test_it_agrees_with_torch_under_every_mask(case):
         assert_close(list(itertools.compress(found, wanted)), expected)
 
         inputs = leaves(OURS, arrays, wanted)
-        assert_close(
-            gradients(OURS, dg.trace(ours, *inputs), inputs, seed)
-            if all(x.size for x in arrays)
-            else expected,
-            expected,
-        )
+        assert_close(gradients(OURS, dg.trace(ours, *inputs), inputs, seed), expected)
 
 
 def check_precision(case, device, dtype, error, graphs):

@@ -206,7 +206,7 @@ def children_code_and_attributes_change(lib, wrap):
 
 @row(9, (1, 3, 0))
 def one_effect_per_call(lib, wrap):
-    norm = lib.place(lib.nn.BatchNorm2d(2)).train()
+    norm = lib.place(lib.nn.BatchNorm2d(2)).train().requires_grad_(False)
     target = wrap(norm)
     yield [target(lib.randn(3, 2, 2, 2)) for _ in range(4)], list(norm.state_dict().values())
 
@@ -357,7 +357,7 @@ def global_switches(lib, wrap):
         torch.set_default_dtype(torch.float32)
 
 
-@row(18, (1, 1, 1), TORCH, declines="grad")
+@row(18, (1, 1, 1), declines="grad")
 def gradients_flow_when_they_are_asked_for(lib, wrap):
     with torch.inference_mode(False), torch.enable_grad():
         target = wrap(model := mlp(lib))
@@ -366,7 +366,15 @@ def gradients_flow_when_they_are_asked_for(lib, wrap):
         yield x.grad, model[0].weight.grad
 
 
-@row(18, (1, 1, 4), TORCH, declines="grad")
+@row(18, (1, 2, 0), ("dsgraph",))
+def a_differentiable_wrapper_replays_both_passes(lib, wrap):
+    target = wrap(model := mlp(lib).train(), differentiable=True)
+    inputs = [lib.randn(2, 4).requires_grad_() for _ in range(3)]
+    sum(target(x).sum() for x in inputs).backward()
+    yield [x.grad for x in inputs], model[0].weight.grad
+
+
+@row(18, (1, 1, 4), declines="grad")
 def an_argument_that_requires_grad_and_has_been_stored(lib, wrap):
     def forward(self, x):
         self.last = x

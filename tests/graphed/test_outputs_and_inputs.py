@@ -24,7 +24,7 @@ def test_fifty_held_outputs_stay_right_and_outlive_the_wrapper():
 
 
 def test_fifty_held_outputs_of_a_dsgraph_module(device):
-    model = dg.nn.Sequential(dg.nn.Linear(8, 32), dg.nn.GELU(), dg.nn.Linear(32, 4)).to(device)
+    model = dg.nn.Sequential(dg.nn.Linear(8, 32), dg.nn.GELU(), dg.nn.Linear(32, 4)).to(device).eval()
     graphed = dg.Graphed(model, strict=True)
     inputs = [randn(5, 8) for _ in range(50)]
     held = [graphed(x) for x in inputs]

@@ -121,6 +121,7 @@ def test_a_closure_cell_is_guarded():
     assert graphed(dg.ones(1)).item() == 3
 
 
+@dg.no_grad()
 def test_a_dsgraph_module_follows_its_weights_and_attributes(device):
     model = dg.nn.Sequential(dg.nn.Linear(4, 4), dg.nn.LayerNorm(4)).to(device)
     graphed = dg.Graphed(model, strict=True)
@@ -198,6 +199,7 @@ def test_the_recorded_calls_tensors_are_not_kept():
 
 
 @pytest.mark.parametrize("library", [torch, dg])
+@dg.no_grad()
 def test_batch_norm_statistics_move_once_per_call(library):
     wrapped, plain = library.nn.BatchNorm2d(3), library.nn.BatchNorm2d(3)
     graphed = dg.Graphed(wrapped, strict=True)

@@ -38,7 +38,7 @@ LAYERS = [
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("build", "shape"), LAYERS)
 def test_a_layer_loads_torchs_weights_and_agrees(build, shape, tmp_path):
-    theirs, ours = build(torch.nn).requires_grad_(False), build(dg.nn)
+    theirs, ours = build(torch.nn).requires_grad_(False), build(dg.nn).requires_grad_(False)
     for parameter in theirs.parameters():
         parameter.normal_()
     safetensors.torch.save_file(theirs.state_dict(), tmp_path / "weights")

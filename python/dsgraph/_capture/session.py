@@ -111,7 +111,8 @@ class Session:
         carries = program.carries()
         if not all(carries[position] for position in recipe.differentiated):
             raise Decline(
-                "autograd", "it returns a tensor whose history does not lead to an argument or a weight"
+                "autograd",
+                "it returns a tensor that requires grad, but depends on no argument or weight that does",
             )
         if _has_strays(kinds, recipe):
             gc.collect()  # they may only be garbage in a cycle
