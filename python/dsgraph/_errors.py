@@ -14,7 +14,8 @@ ADVICE = {
     "escape": f"Use tensor ops for this, {_AROUND_IT}",
     "unknown-tensor": "Pass that tensor as an argument, or make it an attribute of the module",
     "hooks": "Remove them, or register them outside the graphed module",
-    "grad": "For inference, call it under no_grad(), or call eval() and detach the arguments. To train dsgraph modules, pass differentiable=True",
+    "grad": "For inference, call it under no_grad(), or call eval() and detach the arguments. "
+    "To train dsgraph modules, pass differentiable=True",
     "autograd": f"Take gradients with dsgraph.autograd.vjp, {_AROUND_IT}",
     "overlap": "Pass a clone of it",
     "mode": "Call it outside that mode",

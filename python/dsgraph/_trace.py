@@ -158,13 +158,13 @@ class Graph:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Differentiated for the inputs that required grad when the whole was traced. Calling it gives one Node."""
+    """Differentiated for the inputs that required grad in the trace. Calling it gives one Node."""
 
     _body: Graph
     forward: Graph
     """From the inputs to the outputs, followed by the values that backward needs."""
     backward: Graph
-    """From the outputs' gradients, followed by those values, to the gradients of the inputs that require one."""
+    """From the outputs' gradients and those values, to the gradients of the inputs that require one."""
 
     @property
     def num_inputs(self) -> int:

@@ -73,7 +73,7 @@ STEPS = [
 
 
 def mixed_function(seed):
-    """Views, writes, broadcasts and ops with no derivative. It takes a Library first, and has three results."""
+    """Views, writes, broadcasts and ops with no derivative. It takes a Library first."""
     chance = random.Random(seed)
     plan = [
         (chance.choice(STEPS), chance.randrange(known), chance.randrange(known), chance.randrange(4))

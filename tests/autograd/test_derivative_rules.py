@@ -55,19 +55,7 @@ def assert_matches_differences(function, arrays):
 
 
 def test_every_op_with_a_derivative_has_a_case():
-    without = {
-        "argmax",
-        "argmax_pool2d",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-    }
+    without = set("argmax argmax_pool2d eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split())
     assert set(_C.op_names()) - without == {name.partition("-")[0] for name in CASES} - {"view", "update"}
 
 
@@ -129,7 +117,8 @@ def test_graphed_float32(case):
     check_precision(case, "cpu", "float32", 2e-5, graphs=True)
 
 
-HALF = "tanh gelu mean softmax layer_norm matmul-linear conv2d-strided max_pool2d bilinear attention-mask".split()
+HALF = """tanh gelu mean softmax layer_norm matmul-linear conv2d-strided max_pool2d bilinear
+    attention-mask""".split()
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float16", 4e-3), ("bfloat16", 3e-2)])
@@ -141,7 +130,8 @@ def test_half_precision(name, dtype, error):
 def pytest_generate_tests(metafunc):
     """Each new kernel costs the simulator a compilation, so by default it gets a case for each family."""
     if "cuda_case" in metafunc.fixturenames:
-        few = "gelu amax cumsum group_norm update gather-embedding conv2d-same conv2d-strided max_pool2d avg_pool2d bilinear attention-causal"
+        few = """gelu amax cumsum group_norm update gather-embedding conv2d-same conv2d-strided max_pool2d
+            avg_pool2d bilinear attention-causal"""
         metafunc.parametrize("cuda_case", FILLED if metafunc.config.getoption("--long") else few.split())
         metafunc.parametrize("graphs", [False, True] if metafunc.config.getoption("--long") else [True])
 

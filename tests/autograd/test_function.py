@@ -42,7 +42,7 @@ def test_what_it_saves_is_watched_and_freed():
     y = ScaledExp.apply(leaf(), 1)
     with dg.no_grad():
         y.add_(1)
-    with pytest.raises(RuntimeError, match="ScaledExpBackward.*in place"):
+    with pytest.raises(RuntimeError, match=r"ScaledExpBackward.*in place"):
         y.sum().backward()
     node = weakref.ref(ScaledExp.apply(leaf(), 1).grad_fn)
     assert node() is None

@@ -106,3 +106,16 @@ class Pause:
     def __exit__(self, *_):
         self._released.release()
         self._thread.join()
+
+
+def gradient_of_layers(x, weight, wrap=lambda function: function):
+    """Through views, a write, a hook and saved values. `wrap` gets the part that can be graphed."""
+    hidden = wrap(layers)(x, weight)
+    hidden.register_hook(lambda gradient: gradient * 2)
+    return dg.autograd.grad(hidden.sum() + x.sum(), x)[0].tolist()
+
+
+def layers(x, weight):
+    hidden = (x @ weight).tanh().clone()
+    hidden[0].mul_(x[1])
+    return dg.cat(hidden.split(2, 1)).softmax(0)[1:]

@@ -8,9 +8,21 @@ import subprocess
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import simulator
-from subjects import Pure, Writing, check_call, check_replays, surroundings
+from subjects import (
+    WIDTH,
+    Pure,
+    Writing,
+    check_call,
+    check_replays,
+    gradient_of_layers,
+    layers,
+    rows,
+    surroundings,
+    tensor,
+)
 
 import dsgraph as dg
 from dsgraph import _C
@@ -90,6 +102,37 @@ def test_in_the_core(library, kind, phase, failing_malloc, long):
 def test_in_the_core_and_all_later_ones_too(phase, failing_malloc, long):
     run = functools.partial(failing_malloc, count=FOREVER)
     assert fail_each(Writing(dg), phase, run, 1 if long or phase == "replay" else 13) > 2
+
+
+@pytest.mark.parametrize("phase", ["eager", "capture", "replay", "trace"])
+@pytest.mark.filterwarnings("ignore::dsgraph.EagerWarning")
+def test_in_a_backward_pass(phase, failing_malloc, long):
+    x, weight = tensor(dg, rows(3)).requires_grad_(), tensor(dg, rows(WIDTH) / 9)
+    expected, kept = gradient_of_layers(x, weight), dg.Graphed(layers, differentiable=True)
+    kept(x, weight)
+
+    def traced(function):
+        graph = dg.trace(function, x, weight).optimize()
+        return graph.differentiable_subgraphs() and graph
+
+    wrap = {
+        "eager": lambda function: function,
+        "capture": lambda function: (g := dg.Graphed(function, differentiable=True), g(x, weight))[0],
+        "replay": lambda _: kept,
+        "trace": traced,
+    }[phase]
+    for number in itertools.count(0, 1 if long or phase in ("eager", "replay") else 7):
+        try:
+            found, reached = failing_malloc(lambda: gradient_of_layers(x, weight, wrap), number)
+        except MemoryError:
+            continue
+        except dg.CaptureError as error:
+            assert error.reason == "limit", number
+            continue
+        assert np.allclose(found, expected, atol=1e-6), number
+        if not reached:
+            break
+    assert number > 10 and _C.grad_mode()
 
 
 @pytest.mark.cuda

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import simulator
 from helpers import counts
-from subjects import Pure, Writing
+from subjects import Pure, Writing, gradient_of_layers, layers
 
 import dsgraph as dg
 from dsgraph import _C
@@ -93,6 +93,19 @@ def test_many_replays_that_fail(library):
             graphed(bad, table)
 
     assert_flat(fail, 1000, bad, table, graphed)
+
+
+@pytest.mark.parametrize("how", ["eager", "replayed", "recorded", "traced"])
+def test_many_backward_passes(how):
+    x, weight = dg.ones(3, 6, requires_grad=True), dg.ones(6, 6, requires_grad=True)
+    kept = dg.Graphed(layers, differentiable=True, strict=True)
+    wrap = {
+        "eager": lambda function: function,
+        "replayed": lambda _: kept,
+        "recorded": lambda function: dg.Graphed(function, differentiable=True, strict=True),
+        "traced": lambda function: dg.trace(function, x, weight),
+    }[how]
+    assert_flat(lambda: gradient_of_layers(x, weight, wrap), 1000, x, weight, dg.Node)
 
 
 def test_many_wrappers(library, long):
