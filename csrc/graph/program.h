@@ -22,7 +22,8 @@ typedef struct {
     dg_kernel *kernel; /* NULL for a foreign step or a check */
     int64_t first_operand;
     int num_inputs;
-    int num_operands; /* the inputs; then a kernel's output and scratch, or a foreign step's results */
+    int num_operands;       /* the inputs; then a kernel's output and scratch, or a foreign step's results */
+    _Atomic double seconds; /* the least that it has taken in a timed run, or 0 */
 } dg_program_step;
 
 typedef struct {
@@ -91,5 +92,16 @@ typedef struct {
 /* DG_MISMATCH if a check failed. After that, or any failure on the host, the inputs are as they were. On a
  * device the run is only queued, between a begin_turn and an end_turn on the arena. */
 dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error);
+
+/* Whether this thread's runs time each step. A device then runs them one by one and waits for each. Returns
+ * the setting before. */
+bool dg_time_steps(bool wanted);
+
+typedef struct {
+    double flops;       /* of products and convolutions, done directly */
+    double bytes;       /* read and written, each element once */
+    double input_bytes; /* those of them that are arguments' and weights' */
+} dg_step_cost;
+dg_step_cost dg_cost_of(const dg_program *program, const dg_program_step *step);
 
 #endif

@@ -82,7 +82,8 @@ static void straighten_copied_arguments(builder *b) {
 }
 
 static dg_status begin_step(builder *b, dg_value value, int num_inputs) {
-    const dg_program_step step = {value, NULL, b->program->operands.count, num_inputs, 0};
+    const dg_program_step step = {
+        .node = value, .first_operand = b->program->operands.count, .num_inputs = num_inputs};
     return DG_APPEND(b->program->steps, step) ? DG_OK : DG_OUT_OF_MEMORY(b->error);
 }
 

@@ -1,5 +1,6 @@
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "graph/program_parts.h"
 #include "ops/transfer.h"
@@ -60,10 +61,43 @@ dg_status dg_run_steps(const dg_program *program, const dg_binding *binding, int
     return status;
 }
 
+static _Thread_local bool times_steps;
+
+bool dg_time_steps(bool wanted) {
+    const bool before = times_steps;
+    times_steps = wanted;
+    return before;
+}
+
+static dg_status time_when_idle(const dg_backend *device, const dg_binding *binding, double *seconds,
+                                dg_error *error) {
+    char byte = 0;
+    if (!dg_is_host(device))
+        DG_TRY(device->download(device, (dg_run_of_bytes){&byte, binding->arena, 1}, error));
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *seconds = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+    return DG_OK;
+}
+
+static dg_status run_timed(const dg_program *program, const dg_binding *binding, dg_error *error) {
+    double start = 0, end = 0;
+    DG_TRY(time_when_idle(program->graph.backend, binding, &start, error));
+    for (int64_t i = 0; i < program->steps.count; i++, start = end) {
+        DG_TRY(dg_run_steps(program, binding, i, i + 1, error));
+        DG_TRY(time_when_idle(program->graph.backend, binding, &end, error));
+        dg_program_step *step = &program->steps.items[i];
+        if (step->seconds == 0 || end - start < step->seconds)
+            step->seconds = end - start;
+    }
+    return DG_OK;
+}
+
 dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error) {
     if (dg_is_host(program->graph.backend))
-        return dg_run_steps(program, binding, 0, program->steps.count, error);
+        return times_steps ? run_timed(program, binding, error)
+                           : dg_run_steps(program, binding, 0, program->steps.count, error);
     DG_TRY(dg_copy_in(program, binding, error));
-    DG_TRY(dg_run_captured(program, binding, error));
+    DG_TRY((times_steps ? run_timed : dg_run_captured)(program, binding, error));
     return dg_copy_out(program, binding, error);
 }

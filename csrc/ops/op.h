@@ -21,9 +21,11 @@
  *   GATHER       torch.gather along `axis`. With `wrap`, negative indices count from the end. With
  *                `asserts`, a bad index on a GPU is a device-side assertion, as it is in torch. Unless
  *                `frozen` is 0, slice `frozen` - 1 gets no gradient.
- *    SCATTER      Gather's transpose: zeros of length `size[0]` along `axis`, with each value added at its
- * index, in order. Values and indices have one shape; `wrap`. An index out of range adds nothing. CAT Along
- * `axis`. STRUCTURE    Described in graph/graph.h. No back end sees these. */
+ *   SCATTER      Gather's transpose: zeros of length `size[0]` along `axis`, with each value added at its
+ *                index, in order. Values and indices have one shape; `wrap`. An index out of range adds
+ *                nothing.
+ *   CAT          Along `axis`.
+ *   STRUCTURE    Described in graph/graph.h. No back end sees these. */
 #ifndef DG_OPS_OP_H
 #define DG_OPS_OP_H
 

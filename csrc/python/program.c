@@ -127,7 +127,36 @@ static PyObject *backwards_method(PyObject *self, PyObject *unused) {
     return training ? PyDict_Values(training->backwards) : PyList_New(0);
 }
 
+static PyObject *steps_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const dg_program *program = &((ProgramObject *)self)->program;
+    PyObject *rows = PyList_New(program->steps.count);
+    for (int64_t i = 0; rows && i < program->steps.count; i++) {
+        dg_program_step *step = &program->steps.items[i];
+        const dg_step_cost cost = dg_cost_of(program, step);
+        PyObject *row = Py_BuildValue("(idddd)", (int)step->node, cost.flops, cost.bytes, cost.input_bytes,
+                                      atomic_exchange(&step->seconds, 0));
+        if (!row || PyList_SetItem(rows, i, row) < 0)
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
+static PyObject *timing_steps_method(PyObject *unused, PyObject *function) {
+    (void)unused;
+    const bool before = dg_time_steps(true);
+    PyObject *result = PyObject_CallNoArgs(function);
+    dg_time_steps(before);
+    return result;
+}
+
 static PyMethodDef methods[] = {
+    {"steps", steps_method, METH_NOARGS,
+     "steps($self, /)\n--\n\nFor each: its node, FLOPs, bytes, input bytes, and least seconds since this was "
+     "last asked."},
+    {"timing_steps", timing_steps_method, METH_O | METH_STATIC,
+     "timing_steps(function, /)\n--\n\nCalls the function, and times the steps of every program that it "
+     "runs."},
     {"carries", carries_method, METH_NOARGS,
      "carries($self, /)\n--\n\nFor each result, whether it will require grad."},
     {"backwards", backwards_method, METH_NOARGS,
