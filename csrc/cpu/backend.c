@@ -18,6 +18,7 @@ typedef struct {
     dg_kernel base;
     dg_job job;           /* `run` is NULL for elementwise steps and cat */
     dg_chain_plan *chain; /* the whole step, the epilogue, or the copy out of the staged output */
+    dg_chain_plan *start; /* copies the first input to the output, for a job that writes only part of that */
     bool output_staged;
     int64_t output_offset;
     int num_transfers;
@@ -44,6 +45,7 @@ static void cpu_free_kernel(dg_kernel *base) {
     for (int i = 0; i < kernel->num_transfers; i++)
         free(kernel->transfers[i].copy);
     free(kernel->chain);
+    free(kernel->start);
     free(kernel);
 }
 
@@ -97,7 +99,7 @@ static void describe_job(const dg_step *step, dg_job *job) {
     *job = (dg_job){.op = step->op, .attrs = step->attrs, .num_inputs = dg_step_own_inputs(step)};
     const dg_family family = dg_ops[step->op].family;
     const dg_dtype dtype = step->inputs[0].dtype;
-    const bool widen = dg_is_half(dtype) && family != DG_FAMILY_GATHER;
+    const bool widen = dg_is_half(dtype) && family != DG_FAMILY_GATHER && family != DG_FAMILY_PUT;
     for (int i = 0; i < job->num_inputs; i++)
         job->inputs[i] =
             widen && dg_is_half(step->inputs[i].dtype) ? widened(&step->inputs[i]) : step->inputs[i];
@@ -105,6 +107,8 @@ static void describe_job(const dg_step *step, dg_job *job) {
     job->output.dtype = job->inputs[0].dtype;
     if (family == DG_FAMILY_GATHER)
         dg_prepare_gather(job);
+    else if (family == DG_FAMILY_PUT)
+        dg_prepare_put(job);
     else if (family == DG_FAMILY_SCAN || step->op == DG_OP_ARGMAX || dg_kind_of(dtype) != DG_FLOATS)
         dg_prepare_sequential(job);
     else
@@ -154,6 +158,9 @@ static bool finish_output(const dg_step *step, cpu_kernel *kernel) {
 static bool prepare_job(const dg_step *step, cpu_kernel *kernel) {
     describe_job(step, &kernel->job);
     reserve_scratch(kernel, kernel->job.scratch_bytes);
+    if (step->op == DG_OP_PUT && !step->attrs.in_place &&
+        !(kernel->start = dg_copy_prepare(&step->inputs[0], &step->output)))
+        return false;
     return stage_inputs(step, kernel) && finish_output(step, kernel);
 }
 
@@ -187,6 +194,8 @@ static dg_status launch_job(const cpu_kernel *kernel, char *const *inputs, char 
         if (staging->copy)
             dg_copy_run(staging->copy, inputs[i], call.inputs[i]);
     }
+    if (kernel->start)
+        dg_copy_run(kernel->start, inputs[0], output);
     if (!kernel->chain)
         return job->run(&call);
     dg_chain_call chain;

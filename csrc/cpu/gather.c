@@ -1,4 +1,5 @@
-/* out[i, j, k] = input[i, index[i, j, k], k], for any axis. Input and index keep their own strides. */
+/* Gather, out[i, j, k] = input[i, index[i, j, k], k], for any axis, and put, which is that assignment turned
+ * round. Operands keep their own strides. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -70,6 +71,15 @@ static void gather_task(const void *context, int64_t task, int thread) {
     }
 }
 
+static dg_status status_of(const gathering *g) {
+    const dg_job *job = g->call->job;
+    if (!*g->failed)
+        return DG_OK;
+    return DG_FAIL(g->call->error, DG_BAD_INDEX,
+                   "%s: index %" PRId64 " is out of range for a dimension of size %" PRId64,
+                   dg_ops[job->op].name, *g->bad_index, job->inputs[0].shape[job->attrs.axis]);
+}
+
 static dg_status run_gather(const dg_call *call) {
     const dg_job *job = call->job;
     const int64_t width = job->output.shape[job->output.rank - 1];
@@ -78,15 +88,50 @@ static dg_status run_gather(const dg_call *call) {
     const gathering g = {
         call, dg_numel(&job->output) / width, width, dg_ceil_div(TASK_ELEMENTS, width), &failed, &bad_index};
     dg_parallel(job->threads, dg_ceil_div(g.rows, g.task_rows), gather_task, &g);
-    if (failed)
-        return DG_FAIL(call->error, DG_BAD_INDEX,
-                       "gather: index %" PRId64 " is out of range for a dimension of size %" PRId64,
-                       bad_index, job->inputs[0].shape[job->attrs.axis]);
-    return DG_OK;
+    return status_of(&g);
 }
 
 void dg_prepare_gather(dg_job *job) {
     dg_make_dense(&job->output, NULL);
     job->threads = dg_threads_for((double)dg_numel(&job->output));
     job->run = run_gather;
+}
+
+static void put_row(const gathering *g, int64_t row) {
+    const dg_job *job = g->call->job;
+    const dg_layout *indices = &job->inputs[1], *values = &job->inputs[2], *output = &job->output;
+    const int last = output->rank - 1;
+    const int64_t axis = job->attrs.axis, itemsize = dg_itemsize(output->dtype);
+    int64_t place = 0, position = 0, value = 0;
+    for (int outer = last - 1; outer >= 0; outer--) {
+        const int64_t i = row % values->shape[outer];
+        row /= values->shape[outer];
+        place += outer == axis ? 0 : i * output->strides[outer];
+        position += i * indices->strides[outer];
+        value += i * values->strides[outer];
+    }
+    const int64_t step = axis == last ? 0 : output->strides[last];
+    const int64_t run = indices->strides[last] == 0 && step == 1 && values->strides[last] == 1 ? g->width : 1;
+    for (int64_t i = 0, index = 0;
+         i < g->width && read_index(g, position + i * indices->strides[last], &index); i += run)
+        memcpy(g->call->output + (place + index * output->strides[axis] + i * step) * itemsize,
+               g->call->inputs[2] + (value + i * values->strides[last]) * itemsize, (size_t)(run * itemsize));
+}
+
+/* On one thread, so that the last of several values for an element is the one that stays. */
+static dg_status run_put(const dg_call *call) {
+    const dg_layout *values = &call->job->inputs[2];
+    atomic_bool failed = false;
+    int64_t bad_index = 0;
+    const gathering g = {
+        .call = call, .width = values->shape[values->rank - 1], .failed = &failed, .bad_index = &bad_index};
+    const int64_t count = dg_numel(values);
+    for (int64_t row = 0; row * g.width < count && !failed; row++)
+        put_row(&g, row);
+    return status_of(&g);
+}
+
+void dg_prepare_put(dg_job *job) {
+    job->threads = 1;
+    job->run = run_put;
 }

@@ -23,13 +23,21 @@ static void cuda_free_kernel(dg_kernel *base) {
 static dg_status cuda_prepare(const dg_backend *self, const dg_step *step, dg_kernel **result,
                               dg_error *error) {
     static dg_step_planner *const planners[DG_NUM_FAMILIES] = {
-        [DG_FAMILY_ELEMENTWISE] = dg_plan_elementwise, [DG_FAMILY_FUSED] = dg_plan_elementwise,
-        [DG_FAMILY_REDUCE] = dg_plan_reduce,           [DG_FAMILY_SCAN] = dg_plan_scan,
-        [DG_FAMILY_SOFTMAX] = dg_plan_softmax,         [DG_FAMILY_NORM] = dg_plan_norm,
-        [DG_FAMILY_MATMUL] = dg_plan_matmul,           [DG_FAMILY_CONV] = dg_plan_conv,
-        [DG_FAMILY_ATTENTION] = dg_plan_attention,     [DG_FAMILY_POOL] = dg_plan_pool,
-        [DG_FAMILY_RESIZE] = dg_plan_resize,           [DG_FAMILY_GATHER] = dg_plan_gather,
-        [DG_FAMILY_SCATTER] = dg_plan_scatter,         [DG_FAMILY_CAT] = dg_plan_cat,
+        [DG_FAMILY_ELEMENTWISE] = dg_plan_elementwise,
+        [DG_FAMILY_FUSED] = dg_plan_elementwise,
+        [DG_FAMILY_REDUCE] = dg_plan_reduce,
+        [DG_FAMILY_SCAN] = dg_plan_scan,
+        [DG_FAMILY_SOFTMAX] = dg_plan_softmax,
+        [DG_FAMILY_NORM] = dg_plan_norm,
+        [DG_FAMILY_MATMUL] = dg_plan_matmul,
+        [DG_FAMILY_CONV] = dg_plan_conv,
+        [DG_FAMILY_ATTENTION] = dg_plan_attention,
+        [DG_FAMILY_POOL] = dg_plan_pool,
+        [DG_FAMILY_RESIZE] = dg_plan_resize,
+        [DG_FAMILY_GATHER] = dg_plan_gather,
+        [DG_FAMILY_SCATTER] = dg_plan_scatter,
+        [DG_FAMILY_CAT] = dg_plan_cat,
+        [DG_FAMILY_PUT] = dg_plan_put,
     };
     bool pushed = false;
     DG_TRY(dg_enter(dg_device_of(self), &pushed, error));

@@ -1,4 +1,4 @@
-/* Plans gather, scatter, pooling, resizing and depthwise convolution (kernels/lookup.cuh). */
+/* Plans gather, scatter, put, pooling, resizing and depthwise convolution (kernels/lookup.cuh). */
 #include "cuda/source.h"
 
 /* `array` as the result's elements see it: with their shape, and standing still along the bit set `axes`. */
@@ -54,17 +54,18 @@ enum { MOST_SHARES = 64, LEAST_SHARE = 16, BLOCKS_PER_PROCESSOR = 4 };
 static int64_t shares_for(const dg_planner *p, int64_t blocks) {
     const int64_t axis = p->step->attrs.axis;
     const int64_t room = (int64_t)p->kernel->device->processors * BLOCKS_PER_PROCESSOR / blocks;
-    const int64_t useful = dg_min(p->step->output.shape[axis], p->step->inputs[0].shape[axis] / LEAST_SHARE);
+    const int64_t useful = dg_min(p->step->output.shape[axis], p->step->inputs[1].shape[axis] / LEAST_SHARE);
     int64_t shares = 1;
     while (2 * shares <= dg_min(MOST_SHARES, dg_min(room, useful)))
         shares *= 2;
     return shares;
 }
 
-static void plan_additions(dg_planner *p, const dg_array *sums) {
+/* For a kernel that takes the input at `values` to the elements of `target` that input 1 names. */
+static int64_t begin_on_lines(dg_source *s, dg_planner *p, int values, const dg_array *target) {
     const dg_step *step = p->step;
     const int64_t axis = step->attrs.axis, scattered = INT64_C(1) << axis;
-    dg_layout lines = sums->layout;
+    dg_layout lines = target->layout;
     lines.shape[axis] = 1;
     const dg_order order = dg_memory_order(&lines);
     const dg_path path = dg_path_of(&lines, &order);
@@ -73,22 +74,20 @@ static void plan_additions(dg_planner *p, const dg_array *sums) {
     const int64_t limit = step->inputs[1].strides[inner.axis] == 0 /* a thread's lanes share an index */
                               ? dg_min(dg_full_lanes(lines.dtype), inner.size & -inner.size)
                               : 1;
-    dg_source s;
-    dg_begin_kernel(&s, p, dg_packed_lanes(&path, sums->aligned, (int)limit));
-    const int64_t blocks = dg_add_count(&s, dg_numel(&lines));
-    const dg_array x = held_still(dg_input(p, 0), &lines, scattered, s.lanes);
+    dg_begin_kernel(s, p, dg_packed_lanes(&path, target->aligned, (int)limit));
+    const int64_t blocks = dg_add_count(s, dg_numel(&lines));
+    const dg_array x = held_still(dg_input(p, values), &lines, scattered, s->lanes);
     const dg_array indices = held_still(dg_input(p, 1), &lines, scattered, 1);
-    const dg_array starts = held_still(*sums, &lines, scattered, s.lanes);
-    dg_add_array(&s, "x", s.lanes, &x, &order);
-    dg_add_array(&s, "indices", 1, &indices, &order);
-    dg_add_array(&s, "sums", s.lanes, &starts, &order);
-    dg_add_number(&s, "length", step->inputs[0].shape[axis]);
-    dg_add_number(&s, "size", sums->layout.shape[axis]);
-    dg_add_number(&s, "x_stride", step->inputs[0].strides[axis]);
-    dg_add_number(&s, "index_stride", step->inputs[1].strides[axis]);
-    dg_add_number(&s, "sum_stride", sums->layout.strides[axis]);
-    dg_end_kernel(&s, "lookup", blocks, shares_for(p, blocks), "scatter<%s>(k);",
-                  dg_bool_text(step->attrs.wrap));
+    const dg_array starts = held_still(*target, &lines, scattered, s->lanes);
+    dg_add_array(s, "x", s->lanes, &x, &order);
+    dg_add_array(s, "indices", 1, &indices, &order);
+    dg_add_array(s, "target", s->lanes, &starts, &order);
+    dg_add_number(s, "length", step->inputs[values].shape[axis]);
+    dg_add_number(s, "size", target->layout.shape[axis]);
+    dg_add_number(s, "x_stride", step->inputs[values].strides[axis]);
+    dg_add_number(s, "index_stride", step->inputs[1].strides[axis]);
+    dg_add_number(s, "target_stride", target->layout.strides[axis]);
+    return blocks;
 }
 
 void dg_plan_scatter(dg_planner *p) {
@@ -102,8 +101,26 @@ void dg_plan_scatter(dg_planner *p) {
     const dg_array sums = dg_result_for(p, &layout, &ending);
     const dg_ending clearing = dg_plain_ending(&sums);
     dg_plan_zeros(p, &clearing);
-    plan_additions(p, &sums);
+    dg_source s;
+    const int64_t blocks = begin_on_lines(&s, p, 0, &sums);
+    dg_end_kernel(&s, "lookup", blocks, shares_for(p, blocks), "scatter<%s>(k);",
+                  dg_bool_text(p->step->attrs.wrap));
     dg_plan_ending(p, &sums, &ending);
+}
+
+void dg_plan_put(dg_planner *p) {
+    const dg_attrs *attrs = &p->step->attrs;
+    const dg_array x = dg_input(p, 0), output = dg_output(p);
+    const dg_ending copying = dg_plain_ending(&output);
+    if (!attrs->in_place)
+        dg_plan_map(p, &x, &copying);
+    if (dg_numel(&p->step->inputs[1]) == 0)
+        return;
+    dg_source s;
+    const int64_t blocks = begin_on_lines(&s, p, 2, &output);
+    dg_add_pointer(&s, "dg_faults", "faults", (dg_place){DG_FAULTS_BUFFER, 0});
+    dg_end_kernel(&s, "lookup", blocks, shares_for(p, blocks), "put<%s, %s>(k);", dg_bool_text(attrs->wrap),
+                  dg_bool_text(attrs->asserts));
 }
 
 /* ---- Images ---- */

@@ -131,11 +131,11 @@ static bool is_capturable(const dg_program *program, int64_t position) {
 static dg_status capture_all(const dg_program *program, const dg_binding *binding, capture *c,
                              dg_error *error) {
     const dg_backend *device = program->graph.backend;
-    for (int64_t next = 0; next < program->steps.count;) {
+    for (int64_t next = 0; next < program->run_length;) {
         if (!DG_APPEND(c->segments, (segment){.first = next, .end = next + 1}))
             return DG_OUT_OF_MEMORY(error);
         segment *s = &c->segments.items[c->segments.count - 1];
-        for (; next < program->steps.count && is_capturable(program, next); s->end = ++next)
+        for (; next < program->run_length && is_capturable(program, next); s->end = ++next)
             s->has_foreign |= !program->steps.items[next].kernel;
         pending p = {program, binding, s};
         if (next == s->first)
@@ -153,7 +153,7 @@ static dg_status replay_all(const dg_program *program, const dg_binding *binding
     for (int64_t i = 0; i < c->segments.count; i++) {
         const segment *s = &c->segments.items[i];
         if (!s->graph.handle)
-            DG_TRY(dg_run_steps(program, binding, s->first, s->end, error));
+            DG_TRY(dg_run_or_undo(program, binding, s->first, s->end, error));
         else if (s->has_foreign)
             DG_TRY(binding->foreign->replay(binding->context, s->graph.handle));
         else
@@ -164,7 +164,7 @@ static dg_status replay_all(const dg_program *program, const dg_binding *binding
 
 static dg_status run_and_capture(const dg_program *program, const dg_binding *binding, capture *c,
                                  bool wanted, dg_error *error) {
-    DG_TRY(dg_run_steps(program, binding, 0, program->steps.count, error));
+    DG_TRY(dg_run_or_undo(program, binding, 0, program->run_length, error));
     if (!wanted || c->state == FAILED)
         return DG_OK;
     const dg_status status = capture_all(program, binding, c, binding->capture_failure);

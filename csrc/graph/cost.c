@@ -27,6 +27,8 @@ dg_step_cost dg_cost_of(const dg_program *program, const dg_program_step *step) 
     const dg_graph *graph = &program->graph;
     const dg_node *node = dg_node_at(graph, step->node);
     const bool writes_part = node->op == DG_OP_UPDATE || node->op == DG_OP_STORE;
+    if (node->op == DG_OP_PUT)
+        return (dg_step_cost){.bytes = 2 * distinct_bytes(&dg_node_at(graph, node->inputs[2])->layout)};
     dg_step_cost cost = {flops_of(graph, node), distinct_bytes(writes_part ? &node->view : &node->layout), 0};
     for (int i = writes_part; i < node->num_inputs; i++) {
         const dg_layout *layout = &dg_node_at(graph, node->inputs[i])->layout;

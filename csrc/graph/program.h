@@ -50,6 +50,7 @@ typedef struct dg_captures dg_captures;
 typedef struct {
     dg_graph graph;
     DG_LIST(dg_program_step) steps;
+    int64_t run_length; /* the steps after these undo a run's puts into inputs, if it stops early */
     DG_LIST(dg_operand) operands;
     DG_LIST(dg_program_output) outputs;
     int widest_step; /* in operands */

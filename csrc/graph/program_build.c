@@ -3,13 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "graph/in_place.h"
 #include "graph/memory_plan.h"
 #include "graph/passes/passes.h"
 #include "graph/program_parts.h"
 
 typedef struct {
     dg_value owner;    /* the node whose buffer this one lies in */
-    dg_value last_use; /* of this node or of a view of it */
+    int64_t offset;    /* in elements from there: of a put into part of an input, and of its views */
+    dg_value last_use; /* of this node or of a view of it, other than as a store's target */
+    bool pinned;       /* an output, or a put's indices, which undoing it needs again */
+    bool done;         /* a store whose value is already there */
     bool assigned;
     bool skewed;       /* an input whose own address is not aligned */
     dg_operand buffer; /* until memory is planned, the index of an arena buffer is that of its lifetime */
@@ -20,19 +24,72 @@ typedef struct {
     const dg_graph *graph;
     const dg_region *regions;
     int64_t num_inputs; /* up to the last that is used */
-    placement *nodes;
+    placement *nodes;   /* the graph's, and then as many for `replaced_by` */
+    dg_value last_host_step;
     DG_LIST(dg_lifetime) lifetimes;
     dg_error *error;
 } builder;
 
-/* An update works in place if nothing needs its base afterwards, itself included. */
+/* Stands for the elements that a put replaces, which no node holds. */
+static dg_value replaced_by(const builder *b, dg_value put) {
+    return (dg_value)b->graph->nodes.count + put;
+}
+
+static dg_layout layout_of(const builder *b, dg_value value) {
+    if (value < b->graph->nodes.count)
+        return dg_node_at(b->graph, value)->layout;
+    const dg_node *put = dg_node_at(b->graph, value - (dg_value)b->graph->nodes.count);
+    return dg_row_major(&dg_node_at(b->graph, put->inputs[2])->layout);
+}
+
+/* An update or a put works in place on a temporary if nothing needs that afterwards, itself included. */
 static bool updates_in_place(const builder *b, dg_value value) {
     const dg_node *node = dg_node_at(b->graph, value);
     const dg_value base = node->inputs[0];
     const dg_node *before = dg_node_at(b->graph, base);
+    for (int i = 1; i < node->num_inputs; i++)
+        if (dg_graph_root(b->graph, node->inputs[i]) == base)
+            return false;
     return before->op != DG_OP_VIEW && before->op != DG_OP_INPUT && before->op != DG_OP_CONSTANT &&
-           b->nodes[base].last_use == value && dg_graph_root(b->graph, node->inputs[1]) != base &&
+           b->nodes[base].last_use == value && !b->nodes[base].pinned &&
            dg_same_strides(&before->layout, &node->layout);
+}
+
+static bool puts_into_input(builder *b, dg_value put) {
+    const dg_value base = dg_node_at(b->graph, put)->inputs[0];
+    if (b->nodes[put].pinned)
+        return false;
+    const dg_value store = dg_store_done_by(b->graph, put, b->nodes[dg_graph_root(b->graph, base)].last_use);
+    if (store == DG_NO_VALUE)
+        return false;
+    b->nodes[store].done = true;
+    return true;
+}
+
+static void find_uses(builder *b) {
+    const dg_graph *graph = b->graph;
+    for (dg_value value = 0; value < graph->nodes.count; value++) {
+        const dg_node *node = dg_node_at(graph, value);
+        for (int i = node->op == DG_OP_STORE; i < node->num_inputs; i++) {
+            placement *used = &b->nodes[dg_graph_root(graph, node->inputs[i])];
+            used->last_use = value;
+            used->pinned |= node->op == DG_OP_OUTPUT || (node->op == DG_OP_PUT && i == 1);
+        }
+        if (node->op == DG_OP_FOREIGN || node->op == DG_OP_CHECK)
+            b->last_host_step = value;
+    }
+}
+
+static void find_owner(builder *b, dg_value value) {
+    const dg_node *node = dg_node_at(b->graph, value);
+    const bool into_input = node->op == DG_OP_PUT && puts_into_input(b, value);
+    const bool updates = node->op == DG_OP_UPDATE || node->op == DG_OP_PUT;
+    placement *own = &b->nodes[value];
+    own->owner = value;
+    if (node->op == DG_OP_VIEW || into_input || (updates && updates_in_place(b, value))) {
+        own->owner = b->nodes[node->inputs[0]].owner;
+        own->offset = into_input ? layout_of(b, node->inputs[0]).offset : b->nodes[node->inputs[0]].offset;
+    }
 }
 
 static void assign(builder *b, dg_value value, dg_space space, int64_t index) {
@@ -43,14 +100,10 @@ static void assign(builder *b, dg_value value, dg_space space, int64_t index) {
 
 static dg_status find_owners(builder *b) {
     const dg_graph *graph = b->graph;
-    for (dg_value value = 0; value < graph->nodes.count; value++)
-        for (int i = 0; i < dg_node_at(graph, value)->num_inputs; i++)
-            b->nodes[dg_graph_root(graph, dg_node_at(graph, value)->inputs[i])].last_use = value;
+    find_uses(b);
     for (dg_value value = 0; value < graph->nodes.count; value++) {
         const dg_node *node = dg_node_at(graph, value);
-        const bool shares =
-            node->op == DG_OP_VIEW || (node->op == DG_OP_UPDATE && updates_in_place(b, value));
-        b->nodes[value].owner = shares ? b->nodes[node->inputs[0]].owner : value;
+        find_owner(b, value);
         if (node->op == DG_OP_INPUT) {
             assign(b, value, DG_IN_INPUT, node->attrs.index);
             b->nodes[value].skewed = !dg_is_aligned(b->regions[node->attrs.index].address);
@@ -102,29 +155,35 @@ static dg_status new_temporary(builder *b, int64_t bytes, dg_operand *operand) {
     return DG_APPEND(b->lifetimes, lifetime) ? DG_OK : DG_OUT_OF_MEMORY(b->error);
 }
 
+static int64_t byte_offset(const builder *b, dg_value value, const dg_layout *layout) {
+    return (b->nodes[value].offset + layout->offset) * dg_itemsize(layout->dtype);
+}
+
 /* Adds the part of the value's buffer that `layout` describes. */
 static dg_status add_value(builder *b, dg_value value, const dg_layout *layout) {
     placement *owner = &b->nodes[b->nodes[value].owner];
-    if (!owner->assigned)
-        DG_TRY(
-            new_temporary(b, dg_bytes(&dg_node_at(b->graph, b->nodes[value].owner)->layout), &owner->buffer));
+    if (!owner->assigned) {
+        const dg_layout whole = layout_of(b, b->nodes[value].owner);
+        DG_TRY(new_temporary(b, dg_bytes(&whole), &owner->buffer));
+    }
     owner->assigned = true;
     return add_operand(b, (dg_operand){owner->buffer.space, owner->buffer.index,
-                                       owner->buffer.offset + layout->offset * dg_itemsize(layout->dtype)});
+                                       owner->buffer.offset + byte_offset(b, value, layout)});
 }
 
 static bool lies_aligned(const builder *b, dg_value value, const dg_layout *layout) {
-    return !b->nodes[b->nodes[value].owner].skewed &&
-           dg_is_aligned((uintptr_t)(layout->offset * dg_itemsize(layout->dtype)));
+    return !b->nodes[b->nodes[value].owner].skewed && dg_is_aligned((uintptr_t)byte_offset(b, value, layout));
 }
 
 static dg_status prepare(const builder *b, const dg_node *work, dg_value target, dg_kernel **kernel) {
-    dg_layout *inputs = dg_graph_layouts(b->graph, work->num_inputs, work->inputs);
+    dg_layout *inputs = dg_zeroed(work->num_inputs, sizeof *inputs);
     bool *aligned = dg_zeroed(work->num_inputs + 1, sizeof *aligned);
     dg_status status = inputs && aligned ? DG_OK : DG_OUT_OF_MEMORY(b->error);
     if (status == DG_OK) {
-        for (int i = 0; i < work->num_inputs; i++)
+        for (int i = 0; i < work->num_inputs; i++) {
+            inputs[i] = layout_of(b, work->inputs[i]);
             aligned[i] = lies_aligned(b, work->inputs[i], &inputs[i]);
+        }
         aligned[work->num_inputs] = lies_aligned(b, target, &work->layout);
         const dg_step step = {work->op, work->attrs,  work->chain, work->num_inputs,
                               inputs,   work->layout, aligned};
@@ -136,8 +195,10 @@ static dg_status prepare(const builder *b, const dg_node *work, dg_value target,
 }
 
 static dg_status add_values(builder *b, int count, const dg_value *values) {
-    for (int i = 0; i < count; i++)
-        DG_TRY(add_value(b, values[i], &dg_node_at(b->graph, values[i])->layout));
+    for (int i = 0; i < count; i++) {
+        const dg_layout layout = layout_of(b, values[i]);
+        DG_TRY(add_value(b, values[i], &layout));
+    }
     return DG_OK;
 }
 
@@ -165,6 +226,38 @@ static dg_status add_copy(builder *b, dg_value value, dg_value from, dg_value ta
     return add_kernel(b, value, &work, target);
 }
 
+/* Only a host step stops a run on a device. */
+static bool may_be_undone(const builder *b, dg_value value) {
+    return dg_node_at(b->graph, value)->op == DG_OP_PUT &&
+           dg_node_at(b->graph, b->nodes[value].owner)->op == DG_OP_INPUT &&
+           (dg_is_host(b->graph->backend) || value < b->last_host_step);
+}
+
+/* The gather also meets a bad index before the put has written anything. */
+static dg_status add_put(builder *b, dg_value value) {
+    dg_node work = *dg_node_at(b->graph, value);
+    if (may_be_undone(b, value)) {
+        const dg_value kept = replaced_by(b, value);
+        const dg_node keeping = {.op = DG_OP_GATHER,
+                                 .num_inputs = 2,
+                                 .inputs = work.inputs,
+                                 .attrs = work.attrs,
+                                 .layout = layout_of(b, kept)};
+        b->nodes[kept].owner = kept;
+        DG_TRY(add_kernel(b, value, &keeping, kept));
+    }
+    work.attrs.in_place = b->nodes[value].owner != value;
+    return add_kernel(b, value, &work, value);
+}
+
+static dg_status add_undo(builder *b, dg_value value) {
+    dg_node work = *dg_node_at(b->graph, value);
+    dg_value inputs[] = {value, work.inputs[1], replaced_by(b, value)};
+    work.inputs = inputs;
+    work.attrs.in_place = true;
+    return add_kernel(b, value, &work, value);
+}
+
 static dg_status add_host_step(builder *b, dg_value value) {
     const dg_node *node = dg_node_at(b->graph, value);
     b->program->num_foreign += node->op == DG_OP_FOREIGN;
@@ -185,8 +278,11 @@ static dg_status add_steps(builder *b, dg_value value) {
             DG_TRY(add_copy(b, value, node->inputs[0], value, &node->layout));
         dg_compose(&node->layout, &node->view, &picked);
         return add_copy(b, value, node->inputs[1], value, &picked);
+    case DG_OP_PUT:
+        return add_put(b, value);
     case DG_OP_STORE:
-        return add_copy(b, value, node->inputs[1], node->inputs[0], &node->view);
+        return b->nodes[value].done ? DG_OK
+                                    : add_copy(b, value, node->inputs[1], node->inputs[0], &node->view);
     case DG_OP_FOREIGN:
     case DG_OP_CHECK:
         return add_host_step(b, value);
@@ -246,6 +342,10 @@ static dg_status lower(builder *b) {
     straighten_copied_arguments(b);
     for (dg_value value = 0; value < b->graph->nodes.count; value++)
         DG_TRY(add_steps(b, value));
+    program->run_length = program->steps.count;
+    for (dg_value value = (dg_value)b->graph->nodes.count - 1; value >= 0; value--)
+        if (may_be_undone(b, value))
+            DG_TRY(add_undo(b, value));
     DG_TRY(dg_plan_memory(b->lifetimes.items, b->lifetimes.count, device->alignment, &program->arena_bytes,
                           b->error));
     for (int64_t i = 0; i < program->operands.count && b->lifetimes.count > 0; i++) {
@@ -264,7 +364,7 @@ dg_status dg_program_build(dg_graph *graph, const dg_region *regions, dg_program
     builder b = {.program = program,
                  .graph = &program->graph,
                  .regions = regions,
-                 .nodes = dg_zeroed(program->graph.nodes.count, sizeof(placement)),
+                 .nodes = dg_zeroed(2 * program->graph.nodes.count, sizeof(placement)),
                  .error = error};
     const dg_status status = b.nodes ? lower(&b) : DG_OUT_OF_MEMORY(error);
     free(b.nodes);

@@ -7,6 +7,9 @@
 /* program_run.c: launches steps `first` to `end`, one by one. */
 dg_status dg_run_steps(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
                        dg_error *error);
+/* The same, outside a capture. If a step fails, the puts that the run has made into inputs are undone. */
+dg_status dg_run_or_undo(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
+                         dg_error *error);
 
 /* anchors.c */
 /* Lists the arguments and write-backs of an optimised graph. Anchors are 0 until they are placed. */

@@ -48,16 +48,35 @@ static dg_status run_step(const dg_program *program, const dg_binding *binding, 
                                    : binding->foreign->run(binding->context, graph, step, addresses);
 }
 
-dg_status dg_run_steps(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
-                       dg_error *error) {
+/* Leaves `*next` at the step that failed. */
+static dg_status run_from(const dg_program *program, const dg_binding *binding, int64_t *next, int64_t end,
+                          dg_error *error) {
     char *few[FEW_OPERANDS] = {0};
     char **addresses =
         program->widest_step <= FEW_OPERANDS ? few : dg_zeroed(program->widest_step, sizeof(char *));
     dg_status status = addresses ? DG_OK : DG_OUT_OF_MEMORY(error);
-    for (int64_t i = first; status == DG_OK && i < end; i++)
-        status = run_step(program, binding, &program->steps.items[i], addresses, error);
+    for (; status == DG_OK && *next < end; *next += status == DG_OK)
+        status = run_step(program, binding, &program->steps.items[*next], addresses, error);
     if (addresses != few)
         free(addresses);
+    return status;
+}
+
+dg_status dg_run_steps(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
+                       dg_error *error) {
+    return run_from(program, binding, &first, end, error);
+}
+
+dg_status dg_run_or_undo(const dg_program *program, const dg_binding *binding, int64_t first, int64_t end,
+                         dg_error *error) {
+    const dg_status status = run_from(program, binding, &first, end, error);
+    if (status == DG_OK || first == end)
+        return status;
+    char *addresses[FEW_OPERANDS] = {0};
+    dg_error ignored; /* these repeat launches that have just worked */
+    for (int64_t i = program->run_length; i < program->steps.count; i++)
+        if (program->steps.items[i].node < program->steps.items[first].node)
+            (void)run_step(program, binding, &program->steps.items[i], addresses, &ignored);
     return status;
 }
 
@@ -83,8 +102,8 @@ static dg_status time_when_idle(const dg_backend *device, const dg_binding *bind
 static dg_status run_timed(const dg_program *program, const dg_binding *binding, dg_error *error) {
     double start = 0, end = 0;
     DG_TRY(time_when_idle(program->graph.backend, binding, &start, error));
-    for (int64_t i = 0; i < program->steps.count; i++, start = end) {
-        DG_TRY(dg_run_steps(program, binding, i, i + 1, error));
+    for (int64_t i = 0; i < program->run_length; i++, start = end) {
+        DG_TRY(dg_run_or_undo(program, binding, i, i + 1, error));
         DG_TRY(time_when_idle(program->graph.backend, binding, &end, error));
         dg_program_step *step = &program->steps.items[i];
         if (step->seconds == 0 || end - start < step->seconds)
@@ -96,7 +115,7 @@ static dg_status run_timed(const dg_program *program, const dg_binding *binding,
 dg_status dg_program_run(const dg_program *program, const dg_binding *binding, dg_error *error) {
     if (dg_is_host(program->graph.backend))
         return times_steps ? run_timed(program, binding, error)
-                           : dg_run_steps(program, binding, 0, program->steps.count, error);
+                           : dg_run_or_undo(program, binding, 0, program->run_length, error);
     DG_TRY(dg_copy_in(program, binding, error));
     DG_TRY((times_steps ? run_timed : dg_run_captured)(program, binding, error));
     return dg_copy_out(program, binding, error);

@@ -176,6 +176,17 @@ static void derive_scatter(const dg_derivation *d, dg_value *gradients) {
     gradients[0] = dg_op_of(b, DG_OP_GATHER, &along, 2, (dg_value[]){padded, indices});
 }
 
+/* As in torch, a value that a later one replaces gets the gradient too. */
+static void derive_put(const dg_derivation *d, dg_value *gradients) {
+    dg_builder *b = d->builder;
+    const dg_attrs along = {.axis = d->attrs->axis, .wrap = d->attrs->wrap};
+    if (d->wanted[0])
+        gradients[0] = dg_op_of(b, DG_OP_PUT, &along, 3,
+                                (dg_value[]){d->gradient, d->operands[1], dg_zeros(b, &d->inputs[2])});
+    if (d->wanted[2])
+        gradients[2] = dg_op_of(b, DG_OP_GATHER, &along, 2, (dg_value[]){d->gradient, d->operands[1]});
+}
+
 static void derive_cat(const dg_derivation *d, dg_value *gradients) {
     const dg_layout whole = dg_shape_of(d->builder, d->gradient);
     const int64_t axis = d->attrs->axis;
@@ -211,6 +222,7 @@ static dg_derivative_rule *const rules[DG_NUM_FAMILIES] = {
     [DG_FAMILY_RESIZE] = dg_derive_resize,
     [DG_FAMILY_GATHER] = derive_gather,
     [DG_FAMILY_SCATTER] = derive_scatter,
+    [DG_FAMILY_PUT] = derive_put,
     [DG_FAMILY_CAT] = derive_cat,
     [DG_FAMILY_STRUCTURE] = derive_structure,
 };
@@ -238,6 +250,8 @@ unsigned dg_reads(dg_op op, int operand) {
     case DG_FAMILY_GATHER:
     case DG_FAMILY_SCATTER:
         return 1U << (1 - operand);
+    case DG_FAMILY_PUT:
+        return 1U << 1;
     case DG_FAMILY_ATTENTION:
         return (DG_READS_RESULT - 1) & ~(operand == 2 ? 1U << 2 : 0);
     default:

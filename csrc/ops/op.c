@@ -43,6 +43,8 @@ void dg_follow_operands(dg_op op, int count, const dg_layout *inputs, dg_layout 
             if (ordered_axes(&inputs[i]) > ordered_axes(&leader))
                 leader = inputs[i];
         break;
+    case DG_FAMILY_PUT:
+        break;
     case DG_FAMILY_NORM:
     case DG_FAMILY_CONV:
     case DG_FAMILY_POOL:

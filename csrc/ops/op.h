@@ -24,6 +24,9 @@
  *   SCATTER      Gather's transpose: zeros of length `size[0]` along `axis`, with each value added at its
  *                index, in order. Values and indices have one shape; `wrap`. An index out of range adds
  *                nothing.
+ *   PUT          A tensor, with the elements that the indices name along `axis` replaced by values, in
+ *                order. Indices and values have one shape, which off that axis is the tensor's; `wrap` and
+ *                `asserts` as in GATHER. With `in_place`, the result is the tensor's own memory.
  *   CAT          Along `axis`.
  *   STRUCTURE    Described in graph/graph.h. No back end sees these. */
 #ifndef DG_OPS_OP_H
@@ -52,6 +55,7 @@ typedef enum {
     DG_FAMILY_RESIZE,
     DG_FAMILY_GATHER,
     DG_FAMILY_SCATTER,
+    DG_FAMILY_PUT,
     DG_FAMILY_CAT,
     DG_FAMILY_STRUCTURE,
     DG_NUM_FAMILIES

@@ -232,6 +232,17 @@ static dg_status scatter_rule(const call *c, dg_layout *result) {
     return DG_OK;
 }
 
+static dg_status put_rule(const call *c, dg_layout *result) {
+    DG_TRY(need_indices(c));
+    dg_layout slices = *result;
+    slices.shape[c->attrs->axis] = c->inputs[1].shape[c->attrs->axis];
+    if (!dg_same_shape(&slices, &c->inputs[1]))
+        return mismatch(c, 0, 1, "do not fit as input and index");
+    if (!dg_same_shape(&slices, &c->inputs[2]) || c->inputs[2].dtype != result->dtype)
+        return mismatch(c, 0, 2, "do not fit as input and values");
+    return DG_OK;
+}
+
 static dg_status cat_rule(const call *c, dg_layout *result) {
     DG_TRY(need_axis(c));
     DG_TRY(need_one_dtype(c));
@@ -260,6 +271,7 @@ static shape_rule *const rules[DG_NUM_FAMILIES] = {
     [DG_FAMILY_RESIZE] = resize_rule,
     [DG_FAMILY_GATHER] = gather_rule,
     [DG_FAMILY_SCATTER] = scatter_rule,
+    [DG_FAMILY_PUT] = put_rule,
     [DG_FAMILY_CAT] = cat_rule,
 };
 

@@ -76,7 +76,8 @@ struct dg_backend {
     dg_status (*prepare)(const dg_backend *self, const dg_step *step, dg_kernel **kernel, dg_error *error);
     void (*free_kernel)(dg_kernel *kernel);
     /* Never allocates or waits for the device; one kernel may be launched from several threads at once. The
-     * output overlaps no input, unless the step is elementwise and the two are laid out alike. */
+     * output overlaps no input, unless the step is elementwise or `in_place` and the two are laid out alike.
+     */
     dg_status (*launch)(const dg_kernel *kernel, char *const *inputs, char *output, char *scratch,
                         dg_error *error);
 

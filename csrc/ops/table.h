@@ -97,6 +97,7 @@
     X(BILINEAR,   "bilinear",   RESIZE,      1, FLOAT,  0) \
     X(GATHER,     "gather",     GATHER,      2, ANY,    DG_MAY_FAIL) \
     X(SCATTER_ADD, "scatter_add", SCATTER,   2, FLOAT,  0) \
+    X(PUT,        "put",        PUT,         3, ANY,    DG_MAY_FAIL) \
     X(CAT,        "cat",        CAT,        -1, ANY,    0) \
     X(INPUT,      "input",      STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
     X(CONSTANT,   "constant",   STRUCTURE,   0, ANY,    DG_GRAPH_ONLY) \
@@ -129,6 +130,7 @@
     X(asserts,       int64_t, 1) \
     X(capturable,    int64_t, 1) \
     X(any_order,     int64_t, 1) \
+    X(in_place,      int64_t, 1) \
     X(size,          int64_t, 2) \
     X(stride,        int64_t, 2) \
     X(padding,       int64_t, 2) \

@@ -130,8 +130,8 @@ static PyObject *backwards_method(PyObject *self, PyObject *unused) {
 static PyObject *steps_method(PyObject *self, PyObject *unused) {
     (void)unused;
     const dg_program *program = &((ProgramObject *)self)->program;
-    PyObject *rows = PyList_New(program->steps.count);
-    for (int64_t i = 0; rows && i < program->steps.count; i++) {
+    PyObject *rows = PyList_New(program->run_length);
+    for (int64_t i = 0; rows && i < program->run_length; i++) {
         dg_program_step *step = &program->steps.items[i];
         const dg_step_cost cost = dg_cost_of(program, step);
         PyObject *row = Py_BuildValue("(idddd)", (int)step->node, cost.flops, cost.bytes, cost.input_bytes,

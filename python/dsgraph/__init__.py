@@ -5,7 +5,7 @@ from dsgraph import autograd as autograd
 from dsgraph import cuda as cuda
 from dsgraph import nn as nn
 from dsgraph._C import *  # noqa: F403 (its __all__ holds the public functions, some made from the op table)
-from dsgraph._control import reset, stats, unwrap
+from dsgraph._control import graph_submodules, reset, stats, unwrap
 from dsgraph._errors import CaptureError, EagerWarning
 from dsgraph._trace import Graph, trace
 from dsgraph.autograd._mode import no_grad
@@ -16,6 +16,7 @@ __all__ = [
     "Graph",
     "autograd",
     "cuda",
+    "graph_submodules",
     "nn",
     "no_grad",
     "reset",

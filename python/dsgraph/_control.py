@@ -1,10 +1,13 @@
 """Questions to a wrapper, and orders. They are functions because its attributes all belong to its target."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dsgraph._C import Graphed, cuda_trim
-from dsgraph._capture.wrapper import wrapper_of
+from dsgraph._capture import submodules
+from dsgraph._capture.wrapper import Wrapper, make_wrapper, wrapper_of
+
+_M = TypeVar("_M")
 
 
 @dataclass(frozen=True)
@@ -22,30 +25,60 @@ class Stats:
     """The steps in them that torch runs."""
 
 
-def stats(graphed: Graphed) -> Stats:
-    """What the wrapper has done so far, and what it holds."""
-    wrapper, _ = wrapper_of(graphed)
-    programs = [replay.program for replay in wrapper.kept_replays()]
+def graph_submodules(model: _M, **options: Any) -> _M:
+    """Graph a model in place, and return it. Each call tries the model and, where that declines, its children.
+
+    The options are those of `Graphed`, but for `methods`, and hold for each module.
+    """
+    if not submodules.is_module(model):
+        raise TypeError(f"graph_submodules: expected a dsgraph or torch module, got {type(model).__name__}")
+    if options.get("methods"):
+        raise TypeError("graph_submodules: takes no methods, since it graphs the modules that they call")
+    submodules.attach_all(model, make_wrapper((model,), options).options)
+    return model
+
+
+def wrappers_of(graphed: object) -> dict[str, Wrapper]:
+    """Under their modules' names. That of a Graphed, or of a model's root, is empty."""
+    if type(graphed) is Graphed:
+        return {"": wrapper_of(graphed)[0]}
+    if submodules.is_module(graphed) and (wrappers := submodules.wrappers_in(graphed)):
+        return dict(wrappers)
+    raise TypeError(
+        f"expected a dsgraph.Graphed or a model from graph_submodules, got {type(graphed).__name__}"
+    )
+
+
+def stats(graphed: object) -> Stats:
+    """What a wrapper has done so far, and what it holds. For a model, the sums over its modules."""
+    wrappers = wrappers_of(graphed).values()
+    programs = [replay.program for wrapper in wrappers for replay in wrapper.kept_replays()]
+    arenas = [arena for wrapper in wrappers for arena in list(wrapper.arenas)]
     return Stats(
-        captures=wrapper.captures,
-        replays=wrapper.replays,
-        eager_calls=wrapper.eager_calls,
+        captures=sum(wrapper.captures for wrapper in wrappers),
+        replays=sum(wrapper.replays for wrapper in wrappers),
+        eager_calls=sum(wrapper.eager_calls for wrapper in wrappers),
         programs=len(programs),
-        bytes=sum(arena.numel() for arena in list(wrapper.arenas)) + sum(p.constant_bytes for p in programs),
+        bytes=sum(arena.numel() for arena in arenas) + sum(program.constant_bytes for program in programs),
         foreign_ops=sum(program.num_foreign for program in programs),
     )
 
 
-def reset(graphed: Graphed) -> None:
+def reset(graphed: object) -> None:
     """Forget every program and decline, free their memory, and set the counts to zero."""
-    wrapper = wrapper_of(graphed)[0]
-    on_gpu = any(arena.device != "cpu" for arena in list(wrapper.arenas))
-    wrapper.reset()
+    wrappers = wrappers_of(graphed).values()
+    on_gpu = any(arena.device != "cpu" for wrapper in wrappers for arena in list(wrapper.arenas))
+    for wrapper in wrappers:
+        wrapper.reset()
     if on_gpu:
         cuda_trim()
 
 
-def unwrap(graphed: Graphed) -> Any:
-    """The target."""
-    wrapper, method = wrapper_of(graphed)
-    return wrapper.function(method)
+def unwrap(graphed: object) -> Any:
+    """A wrapper's target. A model from `graph_submodules` is put back as it was, and returned."""
+    if type(graphed) is Graphed:
+        wrapper, method = wrapper_of(graphed)
+        return wrapper.function(method)
+    reset(graphed)
+    submodules.detach_all(graphed)
+    return graphed

@@ -18,6 +18,7 @@ ADVICE = {
     "To train dsgraph modules, pass differentiable=True",
     "autograd": f"Take gradients with dsgraph.autograd.vjp, {_AROUND_IT}",
     "overlap": "Pass a clone of it",
+    "method": "Use dsgraph.graph_submodules(model) in place of Graphed, or name the method in methods=",
     "mode": "Call it outside that mode",
     "unreadable": "Use strided tensors, numbers, strings, and plain containers of them",
     "argument": "Pass tensors, numbers, strings, and plain containers of them",

@@ -1,6 +1,6 @@
 """How tensors and wrappers are pickled.
 
-Stored pickles name the two `load_` functions and hold their arguments, so those must keep working as they
+Stored pickles name the `load_` functions and hold their arguments, so those must keep working as they
 are. A new format gets a new function.
 """
 
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from dsgraph import _C
-from dsgraph._capture.wrapper import wrapper_of
+from dsgraph._capture import submodules
+from dsgraph._capture.wrapper import Options, wrapper_of
 from dsgraph.nn import Parameter
 
 
@@ -54,7 +55,15 @@ def load_graphed(target: Any, options: dict[str, Any], method: str | None) -> An
     return graphed if method is None else getattr(graphed, method)
 
 
+def load_submodule(module: Any, options: dict[str, Any], is_root: bool) -> Any:
+    """The module is still empty, since this is part of its state."""
+    return submodules.attach(module, Options(**options), is_root=is_root)
+
+
 def reduce_graphed(graphed: _C.Graphed) -> tuple[Any, ...]:
     """Programs are not stored."""
     wrapper, method = wrapper_of(graphed)
-    return load_graphed, (wrapper.target, dataclasses.asdict(wrapper.options), method)
+    options = dataclasses.asdict(wrapper.options)
+    if isinstance(wrapper, submodules.SubmoduleWrapper):
+        return load_submodule, (wrapper.target, options, wrapper.is_root)
+    return load_graphed, (wrapper.target, options, method)

@@ -129,6 +129,14 @@ add(
 )
 add("gather-embedding", lambda m, w: m.F.embedding(m.constant([[1, 3], [3, 0]]), w), (4, 3))
 add(
+    "put",
+    lambda m, x, v: m.private(
+        "put", lambda x, i, v: x.scatter(1, i, v), x, m.constant([[2, 0], [1, 2]]), v, axis=1
+    ),
+    (2, 3),
+    (2, 2),
+)
+add(
     "scatter_add",
     lambda m, x: m.private(
         "scatter_add",

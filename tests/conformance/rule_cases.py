@@ -274,6 +274,26 @@ def _gather():
     return call(x, dim, _indices([one_of(size, size // 2, 1) for size in x.shape], (x.shape or (1,))[dim]))
 
 
+def _slices(*, wraps):
+    """A tensor, an axis, and indices and slices along it."""
+    dim = axis(x := tensor())
+    count = one_of(0, 1, 1, 3)
+    shape = [count if i == dim % max(1, len(x.shape)) else size for i, size in enumerate(x.shape)]
+    slices = like(x, *shape)
+    return x, dim, _indices((count,), (x.shape or (1,))[dim], wraps=wraps), slices
+
+
+case("index_copy", lambda: call(*_slices(wraps=False)))
+
+
+@case("index_put")
+def _index_put():
+    x, dim, index, slices = _slices(wraps=True)
+    indices = [*[None] * (dim % max(1, len(x.shape))), one_of(index, index, tensor(index.shape, torch.bool))]
+    values = one_of(slices, slices, like(x), like(x, *slices.shape[1:]), like(x, 1, *slices.shape))
+    return call(x, indices, values, one_of(False, False, False, True))
+
+
 @case("index.Tensor")
 def _index():
     x = tensor(one_of((5,), (3, 0), (5, 7), (4, 1, 9), (2, 3, 4, 5)))

@@ -146,3 +146,19 @@ def test_a_read_only_input_is_refused_as_in_eager():
     with pytest.raises(ValueError, match="read-only"):
         graphed(dg.from_numpy(frozen))
     assert_equal(dg.from_numpy(frozen), dg.zeros(3))
+
+
+def test_a_new_tensors_attributes_are_rebuilt():
+    def function(x):
+        result = x * 2
+        result.notes = [result, x + 1, "fresh"]
+        return result
+
+    graphed = dg.Graphed(function, strict=True)
+    inputs = torch.randn(3, 4)
+    for x, result in [(x, graphed(x)) for x in inputs]:
+        assert result.notes[0] is result and result.notes[2] == "fresh"
+        assert_close(result.notes[:2], [x * 2, x + 1])
+    out = torch.zeros(4)
+    assert_close(dg.call_into(graphed, out, inputs[0]), inputs[0] * 2)
+    assert dg.stats(graphed).replays == 3 and not vars(out)

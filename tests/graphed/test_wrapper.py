@@ -27,6 +27,53 @@ class Coder(nn.Module):
         return self.encode(x).tanh()
 
 
+class Looping:
+    def forward(self, x):
+        return x + 1
+
+    def twice(self, x):
+        return self(self(x))
+
+    def directly(self, x):
+        return self.forward(x)
+
+    def through_the_wrapper(self, x, wrapper):
+        return wrapper(x)
+
+    def on_another(self, x):
+        return type(self)()(x)
+
+
+@cpu_only
+@pytest.mark.parametrize("library", [torch, dg])
+def test_a_method_that_bypasses_the_wrapper_warns_once(library):
+    model, x = type("Model", (Looping, library.nn.Module), {})(), library.zeros(2)
+    graphed = dg.Graphed(model)
+    for name in ("twice", "directly"):
+        with pytest.warns(dg.EagerWarning, match=rf"{name}\(\) calls the module itself") as caught:
+            results = [getattr(graphed, name)(x) for _ in range(2)]
+        assert [(w.message.reason, w.filename) for w in caught] == [("method", __file__)]
+        assert_close(results, [getattr(model, name)(x)] * 2)
+    with pytest.raises(dg.CaptureError, match="twice"):
+        dg.Graphed(model, strict=True).twice(x)
+    with pytest.raises(TypeError):
+        graphed.twice(None)
+    assert sys.getprofile() is None
+
+    quiet = dg.Graphed(model, methods=["twice"])
+    quiet.twice(x), quiet.on_another(x), quiet.through_the_wrapper(x, quiet), quiet.state_dict()
+    dg.Graphed(model, enabled=False).twice(x)
+
+
+@cpu_only
+def test_a_method_of_a_wrapper_can_be_graphed_in_turn():
+    inner = dg.Graphed(Coder().eval())
+    outer = dg.Graphed(inner.encode, strict=True)
+    for x in torch.randn(3, 4):
+        assert_close(outer(x), inner.encode(x))
+    assert counts(outer) == (1, 2, 0)
+
+
 def test_call_into_fills_direct_strided_and_overlapping_destinations(make):
     graphed = dg.Graphed(lambda x: (x.cumsum(0), x.sum() - x), strict=True)
     for _ in range(2):

@@ -387,6 +387,35 @@ add(
 )
 
 
+def put_in_order(x, picks, values, axis):
+    for position in range(values.shape[axis]):
+        slices = (part.narrow(axis, position, 1) for part in (picks.long().expand(values.shape), values))
+        x = x.scatter(axis, next(slices) % x.shape[axis], next(slices))
+    return x
+
+
+for shape, axis, picked, count, wrap in [
+    ((9,), 0, (33,), 33, True),
+    ((5, 7, 9), 1, (5, 4, 9), 4, False),
+    ((2, 3, 40, 16), 2, (70, 1), 70, False),
+    ((5, 7, 9), 2, (2,), 2, True),
+    ((5, 3), 0, (0, 3), 0, False),
+]:
+    add(
+        "put",
+        lambda x, i, v, axis=axis, wrap=wrap: applied("put", axis=axis, wrap=wrap)(x, i.expand(v.shape), v),
+        partial(put_in_order, axis=axis),
+        (
+            shape,
+            partial(
+                torch.randint, -shape[axis] * wrap, shape[axis], picked, dtype=torch.int32 if wrap else None
+            ),
+            (*shape[:axis], count, *shape[axis + 1 :]),
+        ),
+        DTYPES,
+    )
+
+
 def scatter_add(values, picks, axis, size, wrap):
     """Indices that are out of range go to one more row, which is dropped."""
     picks = picks.long().expand(values.shape)

@@ -1,13 +1,23 @@
 // Kernels in which an element of the result is made of elements that it looks up: gather, pooling, resizing
 // and depthwise convolution. `k.x` leads to the start of the looked-up axes, and all of a thread's lanes look
-// at the same positions on them. In an image, `k.row(i)` and `k.column(i)` are the result's pixel. Scatter,
-// which is gather run backwards, is here too.
+// at the same positions on them. In an image, `k.row(i)` and `k.column(i)` are the result's pixel. Scatter
+// and put, which are gather run backwards, are here too.
 #ifndef DG_CUDA_KERNELS_LOOKUP_CUH
 #define DG_CUDA_KERNELS_LOOKUP_CUH
 
 #include "cuda/kernels/operand.cuh"
 
 template <class K> using Looked = typename decltype(K::x)::Element;
+
+template <bool Asserts, class K> DG_INLINE void report_bad_index(const K &k, int64_t given) {
+    if constexpr (Asserts) {
+        assert(!"dsgraph: index out of range");
+    } else {
+        k.faults->index = given;
+        k.faults->size = k.size;
+        k.faults->bad_index = 1;
+    }
+}
 
 template <bool Wrap, bool Asserts, class K> DG_INLINE void gather(const K &k) {
     const auto i = own_element<K>();
@@ -19,20 +29,15 @@ template <bool Wrap, bool Asserts, class K> DG_INLINE void gather(const K &k) {
         k.finish(i, k.x.load(i, (typename K::Index)(index * k.stride)));
         return;
     }
-    if constexpr (Asserts) {
-        assert(!"dsgraph: index out of range");
-    } else {
-        k.faults->index = given;
-        k.faults->size = k.size;
-        k.faults->bad_index = 1;
-    }
+    report_bad_index<Asserts>(k, given);
     k.finish(i, Lanes<Looked<K>, K::V>{});
 }
 
-// Gather's transpose, into `k.sums`, which starts as zeros. Here `i` numbers the lines along the axis. Each
-// of the grid's rows, a power of two, walks the whole line and adds at the indices whose low bits are its
-// own. So a sum has one thread, which makes it in order.
-template <bool Wrap, class K> DG_INLINE void scatter(const K &k) {
+// Here `i` numbers the lines along the axis. Each of the grid's rows, a power of two, walks the whole line
+// and takes the indices whose low bits are its own. So an element of `k.target` has one thread, which meets
+// its values in order. `write(i, place, values)` is for a good index, and `miss(index)` for a bad one.
+template <bool Wrap, class K, class Write, class Miss>
+DG_INLINE void walk_line(const K &k, Write write, Miss miss) {
     typedef typename K::Index I;
     const I i = own_element<K>();
     if (i >= k.count)
@@ -40,16 +45,33 @@ template <bool Wrap, class K> DG_INLINE void scatter(const K &k) {
     for (I position = 0; position < (I)k.length; position++) {
         const int64_t given = k.indices.load(i, position * (I)k.index_stride).at[0];
         const Word index = Wrap && given < 0 ? given + k.size : given;
-        if (index >= k.size || (index & (gridDim.y - 1)) != blockIdx.y)
+        if ((index & (gridDim.y - 1)) != blockIdx.y)
             continue;
-        const I place = (I)index * (I)k.sum_stride;
-        const auto values = k.x.load(i, position * (I)k.x_stride);
-        auto sums = k.sums.load(i, place);
+        if (index < k.size)
+            write(i, (I)index * (I)k.target_stride, k.x.load(i, position * (I)k.x_stride));
+        else
+            miss(given);
+    }
+}
+
+// Gather's transpose. The target starts as zeros.
+template <bool Wrap, class K> DG_INLINE void scatter(const K &k) {
+    typedef typename K::Index I;
+    const auto add = [&](I i, I place, const Lanes<Looked<K>, K::V> &values) {
+        auto sums = k.target.load(i, place);
 #pragma unroll
         for (int l = 0; l < K::V; l++)
             sums.at[l] += wide(values.at[l]);
-        k.sums.store(i, sums, place);
-    }
+        k.target.store(i, sums, place);
+    };
+    walk_line<Wrap>(k, add, [](int64_t) {});
+}
+
+template <bool Wrap, bool Asserts, class K> DG_INLINE void put(const K &k) {
+    typedef typename K::Index I;
+    walk_line<Wrap>(
+        k, [&](I i, I place, const Lanes<Looked<K>, K::V> &values) { k.target.store(i, values, place); },
+        [&](int64_t given) { report_bad_index<Asserts>(k, given); });
 }
 
 // One spatial axis of the source, and of the window that slides over it.

@@ -15,13 +15,17 @@ class BackOff:
         self._recent: dict[object, None] = {}
         self._debt = self._reused = self._last_recording = 0
 
-    def admits(self, signature: object, clock: int, reused: int) -> bool:
-        """`reused` counts the programs that have been replayed. A yes counts as a recording."""
+    def admits(self, signature: object, clock: int, reused: int, *, wary: bool = False) -> bool:
+        """`reused` counts the programs that have been replayed. A yes counts as a recording.
+
+        If `wary`, even a free recording is only for a signature that has come back.
+        """
         self._debt = max(0, self._debt - REPAID_BY_A_REPLAY * (reused - self._reused))
         self._reused = reused
         excess = self._debt - FREE_RECORDINGS
         came_back = self._recent.pop(signature, False) is None
-        if excess < 0 or (came_back and clock - self._last_recording >= 1 << excess):
+        is_due = excess < 0 or clock - self._last_recording >= 1 << excess
+        if is_due and (came_back or (excess < 0 and not wary)):
             self._debt += excess < MOST_DOUBLINGS
             self._last_recording = clock
             return True

@@ -88,6 +88,7 @@ class Recipe:
         self.outputs: list[Output] = []
         self.differentiated: set[int] = set()
         """The outputs in which some result requires grad."""
+        self._marks_tensors = False  # with attributes
         self.flatness = 0
 
     def rebuild(self, result: Any, stores: list[tuple[dict[Any, Any], str]]) -> None:
@@ -102,7 +103,8 @@ class Recipe:
         self._call(None, self._reference(result))
         items = result if type(result) in (tuple, list) else [result]
         outputs = [_Reference(_Space.OUTPUT, position) for position in range(len(self.outputs))]
-        if not writes_arguments and [self._known.get(id(item)) for item in items] == outputs:
+        only_tensors = not (writes_arguments or self._marks_tensors)
+        if only_tensors and [self._known.get(id(item)) for item in items] == outputs:
             self.flatness = 2 if items is result else 1
 
     def encoded(self) -> tuple[tuple[object, ...], tuple[tuple[Any, ...], ...]]:
@@ -140,7 +142,9 @@ class Recipe:
             return self._constant(value)
         for kind in self._kinds:
             if kind.owns(value):
-                return self._remember(value, self._tensor(kind, value))
+                reference = self._remember(value, self._tensor(kind, value))
+                self._marks_tensors |= self._fill_attributes(reference, value)
+                return reference
         if type(value) is slice:
             return self._call(slice, *map(self._reference, (value.start, value.stop, value.step)))
         if type(value) in (tuple, set, frozenset):
@@ -148,8 +152,7 @@ class Recipe:
             return self._remember(value, items if type(value) is tuple else self._call(type(value), items))
         reference = self._remember(value, self._blank(value))
         self._fill_items(reference, value)
-        if getattr(value, "__dict__", None):
-            self._fill_items(self._call(vars, reference), vars(value))
+        self._fill_attributes(reference, value)
         self._fill_slots(reference, value)
         return reference
 
@@ -188,6 +191,12 @@ class Recipe:
             base = _dict_base(value)
             for key, item in base.items(value):
                 self._call(base.__setitem__, reference, self._reference(key), self._reference(item))
+
+    def _fill_attributes(self, reference: _Reference, value: object) -> bool:
+        """Whether it has any."""
+        if attributes := getattr(value, "__dict__", None):
+            self._fill_items(self._call(vars, reference), attributes)
+        return bool(attributes)
 
     def _fill_slots(self, reference: _Reference, value: object) -> None:
         for slot in _slots(type(value)):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dsgraph import _C
+from dsgraph._capture import bypass
 from dsgraph._capture.wrapper import wrapper_of
 from dsgraph._pickling import reduce_graphed
 
@@ -59,4 +60,6 @@ def attribute(graphed: _C.Graphed, name: str) -> Any:
     value = getattr(target, name)
     if name == "forward":
         return functools.update_wrapper(functools.partial(graphed), value, updated=())
-    return _keeping_the_wrapper(graphed, target, value) if name in _RETURN_SELF and callable(value) else value
+    if name in _RETURN_SELF and callable(value):
+        return _keeping_the_wrapper(graphed, target, value)
+    return bypass.watched(graphed, name, value)

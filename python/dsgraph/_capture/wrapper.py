@@ -86,6 +86,8 @@ def _note(notes: dict[_K, _V], key: _K, value: _V) -> _V:
 
 
 class Wrapper(_C.Cache):
+    counts_inline_calls = True
+
     def __init__(self, target: Any, options: Options) -> None:
         self.target = target
         self.options = options
@@ -107,7 +109,8 @@ class Wrapper(_C.Cache):
             self._state_hash = 0
             self._declined: dict[bytes, _Verdict] = {}  # for the present generation
             self._unsettled: dict[bytes, _Unsettled] = {}
-            self._warned: dict[tuple[str, str], None] = {}
+            self.declines: dict[tuple[str, str], str] = {}  # the reason, under each cause and user's line
+            self.clean_calls: dict[str, int] = {}  # of the target's other methods: see bypass.py
             self._lowers = True  # until our GPU kernels fail this target
 
     def function(self, method: str | None) -> Callable[..., Any]:
@@ -127,7 +130,7 @@ class Wrapper(_C.Cache):
         torch = torch_support()
         methods = tuple(getattr(self.target, name, None) for name in self.options.methods)
         roots = self.target, methods, torch.global_state() if torch else ()
-        state = _C.snapshot_state(roots, self._slots, self.options.differentiable)
+        state = _C.snapshot_state(roots, self._slots, self._follows_requires_grad())
         with self._lock:
             old = self.generation
             if old is not None and old[0].key() == state.key():
@@ -139,10 +142,14 @@ class Wrapper(_C.Cache):
             self.generation = generation
         return generation
 
+    def _follows_requires_grad(self) -> bool:
+        """Whether a weight's flag can decide anything, even in evaluation mode."""
+        return self.options.differentiable
+
     def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
         function = self.function(method)
         if why == Miss.NESTED or not (generation := self.generation or self.refresh()):
-            self.eager_calls += 1
+            self.eager_calls += why != Miss.NESTED or self.counts_inline_calls
             keeps_grad = _C.grad_mode() and self._keeps_grad_inline(method, args, kwargs)
             return _C.in_grad_mode(keeps_grad, function, *args, **kwargs)
         state, programs = generation
@@ -153,7 +160,7 @@ class Wrapper(_C.Cache):
             session = None
             mismatched = len(programs.get(key, ())) if why == Miss.MISMATCHED else 0
             try:
-                _check_gradients(state, call, self.options.differentiable)
+                self._check_gradients(state, call)
                 verdict = self._unsettled_verdict(key)
                 if verdict is None and self._admits(key):
                     _check_recordable(state, call, mismatched)
@@ -166,10 +173,16 @@ class Wrapper(_C.Cache):
                 return self._record(session, state, call, mismatched, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
+        return self._run_eagerly(verdict and verdict.reason, function, args, kwargs)
+
+    def _run_eagerly(
+        self, reason: str | None, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """There is no `reason` unless the signature has declined."""
         self.eager_calls += 1
         torch = torch_support()
         # Where we could not look, gradients may be wanted too.
-        keeps_grad = verdict is not None and verdict.reason in ("grad", "unreadable")
+        keeps_grad = reason in ("grad", "unreadable")
         if torch and not keeps_grad:
             function, args, kwargs = torch.without_grad, (function, args, kwargs), {}
         own_mode = _C.grad_mode() and (keeps_grad or self.options.differentiable)
@@ -180,16 +193,32 @@ class Wrapper(_C.Cache):
         if self.options.differentiable or not (generation := self.refresh()):
             return True
         try:
-            gradients.check_inference(generation[0], _C.snapshot_call(generation[0], method, *args, **kwargs))
+            self._check_inference(generation[0], _C.snapshot_call(generation[0], method, *args, **kwargs))
         except Decline:
             return True
         return False
 
-    def _admits(self, key: bytes) -> bool:
+    def _check_inference(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+        gradients.check_inference(state, call)
+
+    def _check_gradients(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+        """What decides whether an eager call keeps grad mode, and so cannot be put off."""
+        if state.problem:
+            raise Decline("unreadable", f"its state cannot be guarded: {state.problem}")
+        if call.problem:
+            raise Decline("unreadable", f"an argument cannot be used: {call.problem}")
+        if not self.options.differentiable:
+            self._check_inference(state, call)
+        if torch := torch_support():
+            if self.options.differentiable and any(torch.is_tensor(tensor) for tensor, *_ in call.tensors()):
+                raise TypeError(_NOT_FOR_TORCH)
+            torch.check_gradients(state, call)
+
+    def _admits(self, key: bytes, *, wary: bool = False) -> bool:
         # A target that changes itself never comes back in the same state, yet has to be given time to settle.
         signature = key if self._unsettled else (self._state_hash, key)
         with self._lock:
-            return self._back_off.admits(signature, self.clock, self.reused)
+            return self._back_off.admits(signature, self.clock, self.reused, wary=wary)
 
     def _decline(self, call: _C.Snapshot, decline: Decline) -> _Verdict:
         return _note(self._declined, call.key(), _Verdict.of(decline, call))
@@ -293,15 +322,22 @@ class Wrapper(_C.Cache):
         return str(getattr(self.target, "__qualname__", type(self.target).__name__))
 
     def _report(self, verdict: _Verdict) -> None:
-        name = self._name()
-        why = f"{verdict.cause} ({verdict.place}). {ADVICE[verdict.reason]}"
+        self.report(verdict.reason, verdict.cause, verdict.place)
+
+    def _expects(self, reason: str) -> bool:
+        """Whether such a decline is only noted."""
+        return False
+
+    def report(self, reason: str, cause: str, place: str) -> None:
+        is_new = (cause, place) not in self.declines
+        _note(self.declines, (cause, place), reason)
+        if self._expects(reason):
+            return
+        name, why = self._name(), f"{cause} ({place}). {ADVICE[reason]}"
         if self.options.strict:
-            raise CaptureError(f"cannot replay {name}: {why}", verdict.reason)
-        if (verdict.cause, verdict.place) not in self._warned:
-            _note(self._warned, (verdict.cause, verdict.place), None)
-            warnings.warn(
-                EagerWarning(f"{name} runs eagerly: {why}", verdict.reason), stacklevel=_caller_level()
-            )
+            raise CaptureError(f"cannot replay {name}: {why}", reason)
+        if is_new:
+            warnings.warn(EagerWarning(f"{name} runs eagerly: {why}", reason), stacklevel=_caller_level())
 
 
 def _report_failed_capture(name: str, strict: bool, cause: str) -> None:
@@ -318,20 +354,6 @@ def _caller_level() -> int:
     while frame is not None and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back
     return level - 1
-
-
-def _check_gradients(state: _C.Snapshot, call: _C.Snapshot, differentiable: bool) -> None:
-    """What decides whether an eager call keeps grad mode, and so cannot be put off."""
-    if state.problem:
-        raise Decline("unreadable", f"its state cannot be guarded: {state.problem}")
-    if call.problem:
-        raise Decline("unreadable", f"an argument cannot be used: {call.problem}")
-    if not differentiable:
-        gradients.check_inference(state, call)
-    if torch := torch_support():
-        if differentiable and any(torch.is_tensor(tensor) for tensor, *_ in call.tensors()):
-            raise TypeError(_NOT_FOR_TORCH)
-        torch.check_gradients(state, call)
 
 
 def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:

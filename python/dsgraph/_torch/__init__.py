@@ -59,6 +59,11 @@ class TorchSupport:
         return isinstance(value, torch.nn.Module)
 
     @staticmethod
+    def gets_gradient(value: object) -> bool:
+        """Whether an op on it would now be differentiated."""
+        return torch.is_grad_enabled() and isinstance(value, torch.Tensor) and value.requires_grad
+
+    @staticmethod
     def without_grad(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Not `torch.no_grad()`, which Ctrl-C can leave switched on."""
         has_grad = torch.is_grad_enabled()

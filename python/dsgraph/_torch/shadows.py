@@ -222,10 +222,8 @@ class Shadows:
         return isinstance(value, torch.Tensor)
 
     def recorded(self, tensor: torch.Tensor) -> _C.Tensor:
-        if type(tensor) is not torch.Tensor or tensor.grad_fn is not None or vars(tensor):
-            raise Decline(
-                "result", "it returns a new tensor that is of a subclass, has attributes or has a grad_fn"
-            )
+        if type(tensor) is not torch.Tensor or tensor.grad_fn is not None:
+            raise Decline("result", "it returns a new tensor that is of a subclass or has a grad_fn")
         if tensor.requires_grad and self.is_fresh(tensor):
             raise Decline("result", "it returns a new tensor that requires grad")
         return self.of(tensor)

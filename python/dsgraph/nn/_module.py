@@ -1,7 +1,7 @@
 """Module and its containers. Parameters, buffers and children are ordinary attributes."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 from dsgraph import _C
@@ -37,6 +37,9 @@ def _once_each(pairs: Iterable[tuple[str, _T]]) -> Iterator[tuple[str, _T]]:
 class Module:
     """The base of layers and models. Subclasses define `forward`."""
 
+    _compiled_call_impl: Callable[..., Any] | None = None
+    """Takes this module's calls, as it does in torch. `graph_submodules` sets it."""
+
     def __init__(self) -> None:
         self.training = True
         self._buffers: dict[str, bool] = {}  # whether each belongs in the state dict
@@ -45,7 +48,15 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._compiled_call_impl
+        return (self.forward if call is None else call)(*args, **kwargs)
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy must not send its calls to the original."""
+        return {name: value for name, value in vars(self).items() if name != "_compiled_call_impl"}
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add a tensor that is part of the module's state but is no weight."""

@@ -85,6 +85,29 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) ->
     return _C.apply("gather", (x, index), axis=range(x.ndim)[dim])
 
 
+def _put(x: Tensor, axis: int, index: Tensor, slices: Tensor, *, wrap: bool = False) -> Tensor:
+    """`x` with the slices along `axis` that the vector `index` names replaced by `slices`, which broadcasts."""
+    shape = (*x.shape[:axis], index.numel(), *x.shape[axis + 1 :])
+    spread = index.reshape(-1, *[1] * (x.ndim - axis - 1)).expand(shape)
+    return _C.apply("put", (x, spread, slices.expand(shape)), axis=axis, wrap=wrap)
+
+
+@rule("index_copy")
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
+    return None if _any_empty(x, index) else _put(x, range(x.ndim)[dim], index, source)
+
+
+@rule("index_put")
+def _index_put(
+    x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor | None:
+    """Only `x[:, :, positions] = values`, which is the other way to write to a cache."""
+    (axis, index), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
+    if accumulate or others or index.ndim != 1 or index.dtype in (_C.bool, _C.uint8) or _any_empty(x, index):
+        return None
+    return _put(x, axis, index, values, wrap=True)
+
+
 @rule("index.Tensor")
 def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     return None if _any_empty(x, *indices) else take(x, indices)
