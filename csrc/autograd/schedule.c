@@ -35,7 +35,7 @@ static bool reach(planner *p, dg_grad_node *node, int edges) {
 }
 
 static bool find_nodes(planner *p, int64_t num_roots, const dg_edge *roots) {
-    bool fine = true;
+    bool fine = DG_RESERVE(p->entries, num_roots);
     for (int64_t i = 0; fine && i < num_roots; i++)
         fine = reach(p, roots[i].node, 0);
     for (int64_t i = 0; fine && i < p->entries.count; i++) {
@@ -146,7 +146,7 @@ dg_status dg_make_schedule(int64_t num_roots, const dg_edge *roots, int64_t num_
                            dg_schedule *schedule, dg_error *error) {
     *schedule = (dg_schedule){.num_roots = num_roots, .num_inputs = inputs ? num_inputs : 0};
     planner p = {.oldest = inputs ? UINT64_MAX : 0};
-    for (int64_t i = 0; i < schedule->num_inputs; i++)
+    for (int64_t i = 0; inputs && i < num_inputs; i++)
         if (inputs[i].node && inputs[i].node->sequence < p.oldest)
             p.oldest = inputs[i].node->sequence;
     bool fine =

@@ -53,6 +53,8 @@ static bool joins(const dg_node *node) {
 }
 
 static bool list_uses(grouping *g) {
+    if (!DG_RESERVE(g->uses, g->graph->nodes.count + 1))
+        return false;
     for (dg_value value = 0; value < g->graph->nodes.count; value++) {
         const dg_node *node = dg_node_at(g->graph, value);
         g->members[value] = (member){.parent = value, .next = value, .joins = joins(node), .first_use = END};

@@ -227,7 +227,7 @@ static PyObject *wrapper_of(PyObject *module, PyObject *graphed) {
 static PyObject *graphed_method(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *target = NULL, *method = NULL, *cache = NULL;
-    return PyArg_ParseTuple(args, "OUO:graphed_method", &target, &method, &cache)
+    return PyArg_ParseTuple(args, "OOO:graphed_method", &target, &method, &cache)
                ? new_graphed(target, method, cache)
                : NULL;
 }

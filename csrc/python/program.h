@@ -40,7 +40,7 @@ typedef struct {
 bool dg_report_capture(PyObject *on_failed_capture, const dg_error *failure);
 /* For a program with no foreign step. Allocates its results, and returns them as a list. `addresses` are
  * those of the inputs, with room behind them for the outputs'; those of saved values are already there. */
-PyObject *dg_run_program(const ProgramObject *program, const dg_program_home *home, char **addresses);
+PyObject *dg_run_program(const ProgramObject *self, const dg_program_home *home, char **addresses);
 
 /* training.c */
 /* Takes over both. `d` has only its variables, and `stable` is as in dg_differentiate. */

@@ -126,7 +126,7 @@ PyObject *dg_new_trainable_program(dg_graph *graph, int64_t num_inputs, const dg
     bool carries = false;
     for (int64_t i = 0; self && i < d->outputs.count; i++)
         carries |= dg_output_carries(d, i);
-    if (!carries) {
+    if (!t || !carries) {
         dg_differential_clear(d);
         free(t);
         return self;

@@ -276,6 +276,9 @@ static int walk_function(dg_walk *walk, PyObject *object) {
     PyFunctionObject *function = (PyFunctionObject *)object;
     PyObject **const fields[] = {&function->func_code, &function->func_defaults, &function->func_kwdefaults,
                                  &function->func_closure, &function->func_dict};
+    /* Merely reading __dict__ would create it later, and that would pass for a change. */
+    if (!function->func_dict && !(function->func_dict = PyDict_New()))
+        return -1;
     for (int i = 0; i < DG_COUNT(fields); i++)
         TRY(walk_field(walk, object, fields[i]));
     TRY(add_identity(walk, function->func_globals));

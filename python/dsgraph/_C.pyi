@@ -255,10 +255,10 @@ def tensor(
     data: Any, dtype: _DType = None, device: str | None = "cpu", requires_grad: _Bool = False
 ) -> Tensor: ...
 def zeros(
-    *size: _Ints, dtype: _DType = None, device: str | None = "cpu", requires_grad: bool = False
+    *size: _Ints, dtype: _DType = None, device: str | None = "cpu", requires_grad: _Bool = False
 ) -> Tensor: ...
 def ones(
-    *size: _Ints, dtype: _DType = None, device: str | None = "cpu", requires_grad: bool = False
+    *size: _Ints, dtype: _DType = None, device: str | None = "cpu", requires_grad: _Bool = False
 ) -> Tensor: ...
 def full(
     size: _Ints,
@@ -266,7 +266,7 @@ def full(
     *,
     dtype: _DType = None,
     device: str | None = "cpu",
-    requires_grad: bool = False,
+    requires_grad: _Bool = False,
 ) -> Tensor: ...
 def arange(
     start: float,
@@ -275,7 +275,7 @@ def arange(
     *,
     dtype: _DType = None,
     device: str | None = "cpu",
-    requires_grad: bool = False,
+    requires_grad: _Bool = False,
 ) -> Tensor: ...
 def from_numpy(array: np.ndarray, /) -> Tensor: ...
 def from_dlpack(source: Any, /) -> Tensor: ...
@@ -499,7 +499,7 @@ class Cache:
     def clock(self) -> int: ...
 
 def wrapper_of(graphed: Graphed, /) -> tuple[Cache, str | None]: ...
-def graphed_method(target: object, method: str, cache: Cache, /) -> Graphed: ...
+def graphed_method(target: object, method: str | None, cache: Cache, /) -> Graphed: ...
 
 # Autograd.
 

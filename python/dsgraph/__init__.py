@@ -4,13 +4,17 @@ from dsgraph import _C
 from dsgraph import autograd as autograd
 from dsgraph import cuda as cuda
 from dsgraph import nn as nn
+from dsgraph import testing as testing
+from dsgraph import vision as vision
 from dsgraph._C import *  # noqa: F403 (its __all__ holds the public functions, some made from the op table)
 from dsgraph._control import graph_submodules, reset, stats, unwrap
 from dsgraph._errors import CaptureError, EagerWarning
 from dsgraph._trace import Graph, trace
+from dsgraph._vae import DSVAE
 from dsgraph.autograd._mode import no_grad
 
 __all__ = [
+    "DSVAE",
     "CaptureError",
     "EagerWarning",
     "Graph",
@@ -21,7 +25,9 @@ __all__ = [
     "no_grad",
     "reset",
     "stats",
+    "testing",
     "trace",
     "unwrap",
+    "vision",
 ]
 __all__ += _C.__all__

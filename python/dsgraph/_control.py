@@ -26,7 +26,7 @@ class Stats:
 
 
 def graph_submodules(model: _M, **options: Any) -> _M:
-    """Graph a model in place, and return it. Each call tries the model and, where that declines, its children.
+    """Graph a model in place, and return it. A call tries the model and, where that declines, its children.
 
     The options are those of `Graphed`, but for `methods`, and hold for each module.
     """

@@ -11,6 +11,7 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture import submodules
+from dsgraph._capture.gradless import GradlessWrapper
 from dsgraph._capture.wrapper import Options, wrapper_of
 from dsgraph.nn import Parameter
 
@@ -55,6 +56,10 @@ def load_graphed(target: Any, options: dict[str, Any], method: str | None) -> An
     return graphed if method is None else getattr(graphed, method)
 
 
+def load_gradless(target: Any, options: dict[str, Any], method: str | None) -> Any:
+    return GradlessWrapper.around(target, **options).graphed(method)
+
+
 def load_submodule(module: Any, options: dict[str, Any], is_root: bool) -> Any:
     """The module is still empty, since this is part of its state."""
     return submodules.attach(module, Options(**options), is_root=is_root)
@@ -66,4 +71,5 @@ def reduce_graphed(graphed: _C.Graphed) -> tuple[Any, ...]:
     options = dataclasses.asdict(wrapper.options)
     if isinstance(wrapper, submodules.SubmoduleWrapper):
         return load_submodule, (wrapper.target, options, wrapper.is_root)
-    return load_graphed, (wrapper.target, options, method)
+    load = load_gradless if isinstance(wrapper, GradlessWrapper) else load_graphed
+    return load, (wrapper.target, options, method)

@@ -45,7 +45,7 @@ def relative_error(actual, expected):
     ("build", "shape"), [(autoencoder, IMAGE_SHAPE), (Block, (2, 24, 64))], ids=["autoencoder", "block"]
 )
 def test_a_model_replays_with_its_held_outputs_intact(build, shape, dtype, error):
-    model = build().to("cuda", dtype)
+    model = build().to("cuda", dtype).eval()
     graphed = dg.Graphed(model, strict=True)
     inputs = [randn(*shape).to(dtype) for _ in range(6)]
     held = [graphed(x) for x in inputs]
@@ -86,7 +86,7 @@ def warmed(function, *args):
 
 @pytest.mark.simulated
 def test_a_replay_is_a_copy_in_one_graph_and_a_copy_out(counted):
-    block = Block().cuda()
+    block = Block().cuda().eval()
     x, y = randn(1, 8, 64), randn(1, 8, 64)
     graphed = warmed(lambda x, y: (block(x), x * y), x, y)
     with counted() as seen:

@@ -42,8 +42,17 @@ def calibrate(model, scoring_layers, images):
             norm.train().momentum = 1
     for name in scoring_layers:
         model.get_submodule(name).weight *= 4
+        model.get_submodule(name).bias.clamp_(min=-2)
     model(images)
     return model.eval()
+
+
+def paired_with(expected, actual):
+    """Two scores that differ only by rounding may come in either order."""
+    rows = [torch.cat([found["boxes"], found["labels"][:, None]], 1) for found in (expected, actual)]
+    order = torch.cdist(*rows, p=1).argmin(1)
+    assert sorted(order.tolist()) == list(range(len(actual["boxes"])))
+    return {key: values[order] for key, values in actual.items()}
 
 
 @pytest.mark.parametrize("name", DETECTORS)
@@ -66,13 +75,9 @@ def test_a_detector_gives_eagers_detections(name, photographs):
     for image, actual in zip(photographs, results, strict=True):
         (expected,) = eager([image])
         assert len(expected["scores"].unique()) == 12
-        assert actual.keys() == expected.keys() and torch.equal(actual["labels"], expected["labels"])
-        print(
-            (actual["scores"] - expected["scores"]).abs().max(),
-            (actual["boxes"] - expected["boxes"]).abs().max(),
-            expected["scores"].diff().max(),
-            expected["scores"][[0, -1]],
-        )
+        assert actual.keys() == expected.keys()
+        actual = paired_with(expected, actual)
+        assert torch.equal(actual["labels"], expected["labels"])
         torch.testing.assert_close(actual["scores"], expected["scores"], rtol=0, atol=1e-3)
         torch.testing.assert_close(actual["boxes"], expected["boxes"], rtol=0, atol=0.1)  # of a pixel
     assert not torch.equal(results[-1]["scores"], results[-2]["scores"])

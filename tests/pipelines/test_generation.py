@@ -75,13 +75,9 @@ def test_a_padded_batch_gives_eagers_scores_and_cache(device, monkeypatch):
             for each, cache in zip((model, eager), caches, strict=True)
         )
         assert_equal(actual.sequences, expected.sequences)
-        assert_close(actual.logits, expected.logits, rtol=0, atol=1e-2)
-        print(
-            max((a - b).abs().max() for a, b in zip(actual.logits, expected.logits)),
-            expected.logits[0].abs().max(),
-        )
+        assert_close(actual.logits, expected.logits, rtol=0, atol=3e-4)  # they reach 10
         for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
-            assert_close([ours.keys, ours.values], [theirs.keys, theirs.values], rtol=0, atol=1e-2)
+            assert_close([ours.keys, ours.values], [theirs.keys, theirs.values], rtol=0, atol=3e-4)
             assert_equal(ours.cumulative_length, theirs.cumulative_length)
         for cache in caches:
             cache.reset()

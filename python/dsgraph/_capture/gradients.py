@@ -46,7 +46,8 @@ def _lie_apart(members: list[Member]) -> bool:
     origin = np.empty(1, np.uint8)
     arrays = [_addresses(origin, member, members[0].start) for member in members]
     try:
-        return not any(np.shares_memory(a, b, _MOST_WORK) for a, b in itertools.combinations(arrays, 2))
+        pairs = itertools.combinations(arrays, 2)
+        return not any(np.shares_memory(a, b, _MOST_WORK) for a, b in pairs)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return False
 

@@ -47,7 +47,7 @@ class Output(NamedTuple):
     """The shape, strides and offset of the first result in it. The rest may be uninitialised."""
 
 
-def _slots(cls: type) -> list[types.MemberDescriptorType]:
+def declared_slots(cls: type) -> list[types.MemberDescriptorType]:
     declared = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
     return [
         member for members in declared for member in members if isinstance(member, types.MemberDescriptorType)
@@ -199,14 +199,14 @@ class Recipe:
         return bool(attributes)
 
     def _fill_slots(self, reference: _Reference, value: object) -> None:
-        for slot in _slots(type(value)):
+        for slot in declared_slots(type(value)):
             with contextlib.suppress(AttributeError):  # an empty slot
                 self._call(slot.__set__, reference, self._reference(slot.__get__(value)))
 
     def _redo_writes(self, changed: Any) -> None:
         """An argument's contents are part of the key, so it ends up the same way on every call."""
         reference = self._known.get(id(changed))
-        slots = _slots(type(changed))
+        slots = declared_slots(type(changed))
         only_slots = (
             slots
             and not hasattr(changed, "__dict__")

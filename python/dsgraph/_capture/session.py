@@ -58,6 +58,10 @@ class Session:
         """Whether the program would use our GPU kernels in place of some of torch's."""
         return self._recording.device() != "cpu" and self._torch is not None and self._torch.has_lowered
 
+    def rounded_to(self, dtype: _C.dtype) -> bool:
+        """Whether some op's result had no more than this precision."""
+        return self._recording.rounded_to(dtype)
+
     def _check_devices(self, program: _C.Program, recipe: Recipe) -> None:
         if program.uploaded_bytes > MOST_UPLOADED:
             raise Decline(

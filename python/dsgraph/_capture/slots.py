@@ -21,16 +21,22 @@ def tensors_in(value: object, depth: int = 3) -> list[object]:
 
 
 def newly_stored(before: _C.Snapshot) -> Slots:
-    """The entries that now hold a tensor which the state did not have."""
+    """The entries that now hold a tensor, or a list of tensors, which the state did not have."""
     known = {id(value) for value in before.objects()}
+
+    def is_new(value: object) -> bool:
+        tensors = tensors_in(value)
+        return any(
+            id(part) not in known
+            for part in ([value, *tensors] if tensors and type(value) is list else tensors)
+        )
+
     taken = {(id(holder), key) for holder, key in before.slots()}
     found = {
         id(holder): frozenset(
             key
             for key, value in dict.items(holder)
-            if type(key) is str
-            and (id(holder), key) not in taken
-            and any(id(tensor) not in known for tensor in tensors_in(value))
+            if type(key) is str and (id(holder), key) not in taken and is_new(value)
         )
         for holder in before.changed()
         if isinstance(holder, dict)

@@ -173,7 +173,7 @@ class Wrapper(_C.Cache):
                 return self._record(session, state, call, mismatched, function, args, kwargs)
         if verdict is not None:
             self._report(verdict)
-        return self._run_eagerly(verdict and verdict.reason, function, args, kwargs)
+        return self._run_eagerly(verdict.reason if verdict else None, function, args, kwargs)
 
     def _run_eagerly(
         self, reason: str | None, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -38,6 +38,8 @@ class TorchSupport:
 
     shared = staticmethod(shadows.shared)
     mark_written = staticmethod(shadows.mark_written)
+    grad_mode = staticmethod(torch.is_grad_enabled)
+    set_grad_mode = staticmethod(torch._C._set_grad_enabled)
     recorder = TorchRecorder
 
     @staticmethod

@@ -8,7 +8,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dsgraph import _C
 from dsgraph._capture.regions import Regions
 from dsgraph._errors import Decline
 from dsgraph._torch import gpu, lowering, refusals
+from dsgraph._torch.cell_anchors import cell_anchor_storages
 from dsgraph._torch.foreign import ForeignStep
 from dsgraph._torch.modes import watching
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
@@ -53,6 +54,7 @@ class TorchRecorder:
             isinstance(tensor, torch.Tensor | _C.Tensor) for tensor, *_ in call.tensors()
         )
         self._foreign_checks = refusals.ForeignChecks(state, call)
+        self._cell_anchors = cell_anchor_storages(state, call)
         self._has_effects = False
         self.gave_up = False
         self.tensors = Shadows(recording, regions)
@@ -148,6 +150,8 @@ class TorchRecorder:
                 "unsupported", f"the results of {op.name} share memory with its arguments or each other"
             )
         refusals.check_declared_writes(op, watched, written)
+        if self._cell_anchors and not written and self._fold_anchors(op, args, kwargs, new):
+            return None
         if not self._lower(op, args, kwargs, result) and not self._fold(op, args, kwargs, written + new):
             self._add_foreign(op, args, kwargs, result)
         return None
@@ -216,9 +220,24 @@ class TorchRecorder:
         for tensor in tensors[1:]:
             self.tensors.add_lazily(tensor, define)
 
-    def _fold(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], changed: list[torch.Tensor]
+    def _fold_anchors(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], new: list[torch.Tensor]
     ) -> bool:
+        if self._has_effects or self._recording.device() != "cpu":
+            return False  # a check would come too late, or wait for the GPU
+        inputs = tensors_in((args, kwargs))
+        cells = [x for x in inputs if x.layout is torch.strided and x.untyped_storage() in self._cell_anchors]
+        return bool(cells and new) and self._fold(op, args, kwargs, new, checked=cells)
+
+    def _fold(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        changed: list[torch.Tensor],
+        checked: Sequence[torch.Tensor] = (),
+    ) -> bool:
+        """The `checked` operands need not be constants, since the program will check their values."""
         inputs = tensors_in((args, kwargs))
         if (
             not op.is_aten
@@ -226,8 +245,11 @@ class TorchRecorder:
             or any(tensor.numel() > _MOST_FOLDED_ELEMENTS and inputs for tensor in changed)
         ):
             return False
-        if not all(self._recording.from_literals(self.tensors.of(tensor)) for tensor in inputs):
+        unchecked = [tensor for tensor in inputs if not any(tensor is other for other in checked)]
+        if not all(self._recording.from_literals(self.tensors.of(tensor)) for tensor in unchecked):
             return False
+        for tensor in checked:
+            self._check(tensor)
         for tensor in changed:
             self._deliver(
                 tensor, self.tensors.literal(tensor), in_place=any(tensor is other for other in inputs)

@@ -86,7 +86,7 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) ->
 
 
 def _put(x: Tensor, axis: int, index: Tensor, slices: Tensor, *, wrap: bool = False) -> Tensor:
-    """`x` with the slices along `axis` that the vector `index` names replaced by `slices`, which broadcasts."""
+    """`x` with the slices along `axis` that the vector `index` names replaced by `slices`, broadcast."""
     shape = (*x.shape[:axis], index.numel(), *x.shape[axis + 1 :])
     spread = index.reshape(-1, *[1] * (x.ndim - axis - 1)).expand(shape)
     return _C.apply("put", (x, spread, slices.expand(shape)), axis=axis, wrap=wrap)

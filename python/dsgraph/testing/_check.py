@@ -1,0 +1,183 @@
+"""Makes one series of calls graphed and again eagerly, from the same state, and compares what they leave."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dsgraph import _C
+from dsgraph._capture import torch_support
+from dsgraph._capture.gradless import GradlessWrapper
+from dsgraph._capture.session import Session
+from dsgraph._capture.wrapper import wrapper_of
+from dsgraph._errors import CaptureError
+from dsgraph.testing._checkpoint import Checkpoint
+from dsgraph.testing._inputs import Arguments, arguments_for
+from dsgraph.testing._outside import much_later
+from dsgraph.testing._tensors import is_data
+from dsgraph.testing._values import TOLERANCES, Part, Parts, difference, freeze, walk
+
+CALLS = 8
+"""Enough to settle, to record a program for each variant of the integers, and to replay each."""
+
+_LIMITS = (
+    "A replay takes another module's globals, the clock and files as they were at capture, and does not see "
+    "native code that touches a tensor's memory. If the target relies on none of these, please report this."
+)
+
+
+class _Probe(GradlessWrapper):
+    coarsest = 0.0
+    """The tolerance that suits the least precise op so far. Under autocast, no dtype outside shows it."""
+
+    def _record(self, session: Session, *args: Any, **kwargs: Any) -> Any:
+        result = super()._record(session, *args, **kwargs)
+        used = [limit for name, limit in TOLERANCES.items() if session.rounded_to(getattr(_C, name))]
+        self.coarsest = max([self.coarsest, *used])
+        return result
+
+
+@dataclasses.dataclass
+class _Call:
+    arguments: Arguments
+    result: Any = None
+    error: Exception | None = None
+    replayed: bool = False
+    files: list[str] = dataclasses.field(default_factory=list)
+    on_return: Parts = dataclasses.field(default_factory=dict)
+    at_the_end: Parts = dataclasses.field(default_factory=dict)
+
+    def run(self, function: Callable[..., Any], *, may_raise: bool) -> None:
+        """The target may refuse values that we made up. It then has to refuse them both ways."""
+        try:
+            self.result = function(*self.arguments.args, **self.arguments.kwargs)
+        except Exception as error:
+            if not may_raise or isinstance(error, CaptureError):
+                raise
+            self.error = error
+
+
+@dataclasses.dataclass
+class _Series:
+    calls: list[_Call]
+    state: Parts
+    """The target's tensors that the calls have written or stored."""
+
+
+class _Subject:
+    def __init__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._target, self._given = target, (args, kwargs)
+        self._state = _C.snapshot_state(target, {})
+        self._call = _C.snapshot_call(self._state, None, *args, **kwargs)
+        self._checkpoint = Checkpoint(self._state, self._call)
+        self._untouched: dict[int, Part] = {}
+
+    @contextlib.contextmanager
+    def inner_wrappers_off(self) -> Iterator[None]:
+        """Their replays would be no reference."""
+        objects = (*self._state.objects(), *self._call.objects())
+        wrappers = {wrapper_of(value)[0] for value in objects if type(value) is _C.Graphed}
+        saved = {each: (each.options, each.generation, each.eager_calls) for each in wrappers}
+        try:
+            for each in wrappers:
+                each.options, each.generation = dataclasses.replace(each.options, enabled=False), None
+            yield
+        finally:
+            for each, before in saved.items():
+                each.options, each.generation, each.eager_calls = before
+
+    def _freeze(self, value: object) -> Part:
+        """One copy serves for all calls, since an argument may be a whole model."""
+        if not self._checkpoint.is_untouched(value):
+            return freeze(value)
+        if id(value) not in self._untouched:
+            self._untouched[id(value)] = freeze(value)
+        return self._untouched[id(value)]
+
+    def _parts(self, call: _Call) -> Parts:
+        roots = {"result": call.result, "args": call.arguments.args, "kwargs": call.arguments.kwargs}
+        reached = _C.snapshot_call(self._state, None, *roots.values()).objects()
+        entered = {id(x) for x in reached if not (is_data(x) or inspect.isfunction(x) or inspect.isclass(x))}
+        parts = {path: self._freeze(part) for root in roots.items() for path, part in walk(*root, entered)}
+        return {"the exception": freeze(call.error)} | parts
+
+    def _changed_state(self) -> Parts:
+        objects = _C.snapshot_state(self._target, {}).objects()
+        owner = getattr(self._target, "__self__", self._target)
+        entered = {id(value) for value in objects if not is_data(value)}
+        paths = {id(value): path for path, value in reversed(list(walk("target", owner, entered)))}
+        return {
+            paths.get(id(tensor), f"tensor {number} of the target"): freeze(tensor)
+            for number, tensor in enumerate(filter(is_data, objects))
+            if not self._checkpoint.is_untouched(tensor)
+        }
+
+    def series(self, make: Callable[[_Call, bool], None]) -> _Series:
+        """`make` runs one call, and is told whether that may raise. Afterwards the state is as it was."""
+        calls = [_Call(arguments_for(turn, self._given, self._state, self._call)) for turn in range(CALLS)]
+        try:
+            for turn, call in enumerate(calls):
+                make(call, turn > 0)
+                call.on_return = self._parts(call)
+            for call in calls:
+                call.at_the_end = self._parts(call)
+            return _Series(calls, self._changed_state())
+        finally:
+            self._checkpoint.restore()
+
+
+def _failure(graphed: _Series, eager: _Series, coarsest: float) -> str | None:
+    pairs = list(enumerate(zip(graphed.calls, eager.calls, strict=True), 1))
+    stages = [(f"in call {n} of {CALLS}", ours.on_return, theirs.on_return) for n, (ours, theirs) in pairs]
+    stages += [(f"in call {n}, after later calls", a.at_the_end, b.at_the_end) for n, (a, b) in pairs]
+    for when, actual, expected in [*stages, (f"after {CALLS} calls", graphed.state, eager.state)]:
+        if found := difference(actual, expected, coarsest):
+            return f"{found[0]} differs from eager's {when}: {found[1]}. {_LIMITS}"
+    for _, (ours, theirs) in pairs:
+        if ours.replayed and theirs.files:
+            return f"the target opens {theirs.files[0]} when it runs eagerly, and a replay does not"
+    telling = [call for call in graphed.calls if call.arguments.are_new] or graphed.calls
+    if any(call.replayed and call.error is None for call in telling):
+        return None
+    if errors := [call.error for call in telling if call.error is not None]:
+        return f"nothing replayed on varied inputs, because the target refused them with {errors[0]!r}"
+    return f"nothing replayed, because each of {CALLS} calls needed a program of its own"
+
+
+def _check(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    probe, subject = _Probe.around(target, strict=True), _Subject(target, args, kwargs)
+
+    def replay(call: _Call, may_raise: bool) -> None:
+        before = probe.replays
+        call.run(probe.graphed(), may_raise=may_raise)
+        call.replayed = probe.replays > before
+
+    def run_eagerly(call: _Call, may_raise: bool) -> None:
+        with much_later() as call.files:
+            call.run(target, may_raise=may_raise)
+
+    with subject.inner_wrappers_off():
+        try:
+            graphed = subject.series(replay)
+        except CaptureError as error:
+            return f"the target does not replay ({error.reason}): {error}"
+        return _failure(graphed, subject.series(run_eagerly), probe.coarsest)
+
+
+def assert_replay_matches(target: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Assert that `Graphed(target)` replays calls like this one, and that they do what eager calls do.
+
+    The target runs under no-grad on copies of the arguments with varied values, graphed and then eagerly.
+    The AssertionError gives the path of the result, argument or state that differs, or why nothing replayed.
+    The target, the arguments and the random generators are left as they were.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    while type(target) is _C.Graphed:
+        wrapper, method = wrapper_of(target)
+        target = wrapper.function(method)
+    check = functools.partial(_C.in_grad_mode, False, _check, target, args, kwargs)
+    torch = torch_support()
+    if failure := torch.without_grad(check, (), {}) if torch else check():
+        raise AssertionError(failure)
