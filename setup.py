@@ -22,7 +22,7 @@ FLAGS = [
 # Keep in step with csrc/cpu/isa.c.
 VARIANTS = {"baseline": [], "float64": ["-DDG_DOUBLE"]}
 if platform.machine() == "x86_64":
-    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]  # no CPU has the first two without the third
     VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 

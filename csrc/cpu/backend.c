@@ -96,7 +96,8 @@ static bool same_form(const dg_layout *a, const dg_layout *b) {
 }
 
 static void describe_job(const dg_step *step, dg_job *job) {
-    *job = (dg_job){.op = step->op, .attrs = step->attrs, .num_inputs = dg_step_own_inputs(step)};
+    *job = (dg_job){
+        .op = step->op, .attrs = step->attrs, .num_inputs = dg_step_own_inputs(step), .given = step->inputs};
     const dg_family family = dg_ops[step->op].family;
     const dg_dtype dtype = step->inputs[0].dtype;
     const bool widen = dg_is_half(dtype) && family != DG_FAMILY_GATHER && family != DG_FAMILY_PUT;
@@ -113,6 +114,7 @@ static void describe_job(const dg_step *step, dg_job *job) {
         dg_prepare_sequential(job);
     else
         dg_cpu_kernels(job->output.dtype)->prepare[family](job);
+    job->given = NULL;
 }
 
 static bool stage_inputs(const dg_step *step, cpu_kernel *kernel) {

@@ -4,6 +4,7 @@
 #define DG_CPU_JOB_H
 
 #include "cpu/chain.h"
+#include "cpu/cpu.h"
 #include "cpu/threads.h"
 
 enum { DG_MAX_JOB_INPUTS = 4 };
@@ -26,6 +27,7 @@ struct dg_job {
     /* These arrive as the step has them, with half types as float32. Preparing may change them. */
     dg_layout inputs[DG_MAX_JOB_INPUTS];
     dg_layout output;
+    const dg_layout *given; /* while preparing: the step's own, for a kernel that reads a half type itself */
     /* Preparing sets these. */
     dg_status (*run)(const dg_call *call);
     int threads;

@@ -3,21 +3,16 @@
  * Scores are held transposed, [key][query], so the softmax runs down columns with no work across lanes, and
  * both K and V are the product's scalar operand and are read where they lie. Keys come in blocks, with a
  * running maximum and sum, so the whole score matrix never exists. */
+#include "cpu/kernels/attention.h"
+
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/transpose.h"
 
-enum { KEY_BLOCK = 128 };
-
-/* A thread's scratch: queries [D][PANEL], results [E][PANEL], and scores and mask [KEY_BLOCK][PANEL]. */
+/* A thread's scratch: queries [D][PANEL], results [E][PANEL], scores and mask [KEY_BLOCK][PANEL], and room
+ * for a block of keys or values. */
 static int64_t thread_bytes(const dg_job *job) {
-    return scratch_for((job->inputs[0].shape[3] + job->output.shape[3] + (int64_t)2 * KEY_BLOCK) * PANEL);
-}
-
-static const real *head_of(const dg_call *call, int input, int64_t batch, int64_t head) {
-    const dg_layout *layout = &call->job->inputs[input];
-    const int64_t sharing = call->job->output.shape[1] / layout->shape[1];
-    return (const real *)call->inputs[input] + batch * layout->strides[0] +
-           head / sharing * layout->strides[1];
+    return scratch_for((job->inputs[0].shape[3] + job->output.shape[3] + (int64_t)2 * KEY_BLOCK) * PANEL +
+                       block_room(job));
 }
 
 typedef struct {
@@ -84,8 +79,9 @@ static void attend(const void *context, int64_t task, int thread) {
     real *results = queries + depth * PANEL;
     real *scores = results + shape[3] * PANEL;
     real *mask = scores + (int64_t)KEY_BLOCK * PANEL;
-    pack_panel(head_of(call, 0, batch, head) + query * q_strides[2], q_strides[3], q_strides[2], depth, count,
-               queries);
+    real *room = mask + (int64_t)KEY_BLOCK * PANEL;
+    pack_panel((const real *)head_of(call, 0, batch, head) + query * q_strides[2], q_strides[3], q_strides[2],
+               depth, count, queries);
     const real scale = (real)job->attrs.scale;
     for (int64_t i = 0; i < depth * PANEL; i++)
         queries[i] *= scale;
@@ -98,10 +94,14 @@ static void attend(const void *context, int64_t task, int thread) {
 
     for (int64_t key = 0; key < seen_keys; key += KEY_BLOCK) {
         const int64_t keys = dg_min(KEY_BLOCK, seen_keys - key);
-        multiply(&(product){keys, PANEL, depth, head_of(call, 1, batch, head) + key * k_strides[2],
-                            k_strides[2], k_strides[3], queries, PANEL, 0, scores, PANEL, false, false});
+        int64_t stride = 0;
+        stored_rows stored = block_of(call, 1, batch, head, key, keys);
+        const real *block = as_reals(&stored, room, &stride);
+        multiply(&(product){keys, PANEL, depth, block, stride, k_strides[3], queries, PANEL, 0, scores, PANEL,
+                            false, NULL, 0});
         if (job->num_inputs == 4) {
-            pack_panel(head_of(call, 3, batch, head) + query * mask_strides[2] + key * mask_strides[3],
+            pack_panel((const real *)head_of(call, 3, batch, head) + query * mask_strides[2] +
+                           key * mask_strides[3],
                        mask_strides[3], mask_strides[2], keys, count, mask);
             for (int64_t i = 0; i < keys * PANEL; i += LANES)
                 store(scores + i, load(scores + i) + load(mask + i));
@@ -109,8 +109,10 @@ static void attend(const void *context, int64_t task, int thread) {
         if (job->attrs.causal)
             hide_later_keys(scores, key, keys, query);
         weigh_block(&running, scores, keys, results, key > 0 ? shape[3] : 0);
-        multiply(&(product){shape[3], PANEL, keys, head_of(call, 2, batch, head) + key * v_strides[2],
-                            v_strides[3], v_strides[2], scores, PANEL, 0, results, PANEL, true, false});
+        stored = block_of(call, 2, batch, head, key, keys);
+        block = as_reals(&stored, room, &stride);
+        multiply(&(product){shape[3], PANEL, keys, block, v_strides[3], stride, scores, PANEL, 0, results,
+                            PANEL, true, NULL, 0});
     }
 
     for (int lane = 0; lane < PANEL; lane += LANES) {
@@ -134,6 +136,11 @@ void DG_KERNEL(prepare_attention)(dg_job *job) {
     const int64_t *shape = job->output.shape;
     if (job->output.strides[3] != 1)
         dg_make_dense(&job->output, NULL);
+    for (int i = 1; i <= 2; i++) /* a cache of keys and values is not converted as a whole */
+        if (job->given[i].strides[3] == 1)
+            job->inputs[i] = job->given[i];
+    if (prepare_few_queries(job))
+        return;
     const double scores =
         (double)(shape[0] * shape[1] * dg_round_up(shape[2], PANEL)) * (double)job->inputs[1].shape[2];
     job->threads = dg_threads_for(scores * (2 + (double)(job->inputs[0].shape[3] + shape[3]) / PANEL));

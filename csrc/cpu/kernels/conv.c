@@ -2,7 +2,7 @@
  * patches [C KH KW, pixels], which is built one panel at a time and never as a whole. */
 #include "cpu/kernels/conv.h"
 
-#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/matmul.h"
 #include "cpu/kernels/transpose.h"
 
 /* Channels of the input that are transposed in one go; also the length of the row of zeros for padding. */
@@ -105,15 +105,19 @@ static bool both(const int64_t *pair, int64_t value) {
     return pair[0] == value && pair[1] == value;
 }
 
+/* Whether the input as it lies is the matrix of patches. */
+static bool is_matrix(const dg_job *job) {
+    return both(&job->inputs[1].shape[2], 1) && both(job->attrs.stride, 1) && both(job->attrs.padding, 0) &&
+           dg_is_channels_last(&job->inputs[0]);
+}
+
 static gemm describe(const dg_job *job) {
     const conv_shape s = conv_shape_of(job);
     const int64_t groups = job->attrs.groups;
     const int64_t pixels = s.images * s.out_height * s.out_width;
     const int64_t filters = s.filters / groups;
     const int64_t depth = s.channels / groups * s.kernel_height * s.kernel_width;
-    const bool is_matrix = both(&job->inputs[1].shape[2], 1) && both(job->attrs.stride, 1) &&
-                           both(job->attrs.padding, 0) && dg_is_channels_last(&job->inputs[0]);
-    if (is_matrix && !quicker_transposed(pixels, filters, depth))
+    if (is_matrix(job) && !quicker_transposed(pixels, filters, depth))
         return (gemm){job, groups, pixels, filters, depth, s.channels, 1, false, locate_group, pack_weights};
     return (gemm){job, groups, filters, pixels, depth, depth, 1, true, locate_group, pack_patches};
 }
@@ -122,6 +126,21 @@ static dg_status run_general(const dg_call *call) {
     const gemm g = describe(call->job);
     run_gemm(&g, call);
     return DG_OK;
+}
+
+/* A gate that works on pooled features is a matmul with a row or so. */
+static dg_status run_few_pixels(const dg_call *call) {
+    const conv_shape s = conv_shape_of(call->job);
+    dg_job matmul = *call->job;
+    const dg_dtype dtype = matmul.output.dtype;
+    const int64_t pixels = s.images * s.height * s.width;
+    matmul.inputs[0] =
+        (dg_layout){.dtype = dtype, .rank = 2, .shape = {pixels, s.channels}, .strides = {s.channels, 1}};
+    matmul.inputs[1] =
+        (dg_layout){.dtype = dtype, .rank = 2, .shape = {s.channels, s.filters}, .strides = {1, s.channels}};
+    dg_call renamed = *call;
+    renamed.job = &matmul;
+    return run_dots(&renamed);
 }
 
 static dg_status run_winograd_if_finite(const dg_call *call) {
@@ -143,8 +162,19 @@ static dg_status run_depthwise_if_finite(const dg_call *call) {
 static bool suits_winograd(const dg_job *job) {
     const conv_shape s = conv_shape_of(job);
     return both(&job->inputs[1].shape[2], 3) && both(job->attrs.stride, 1) && both(job->attrs.dilation, 1) &&
-           job->attrs.groups == 1 && s.channels >= dg_max(16, LANES) && s.filters >= 16 &&
+           job->attrs.groups == 1 && s.channels >= dg_max(16, LANES) &&
            s.images * s.out_height * s.out_width >= 48 && dg_min(s.out_height, s.out_width) >= 3;
+}
+
+/* Each thread packs all the weights and keeps them in its cache. Filters are its lanes, so they have to fill
+ * most of them. */
+static bool suits_lines(const dg_job *job) {
+    enum { MOST_PACKED_BYTES = 640 << 10, LEAST_PIXELS = 64 };
+    const conv_shape s = conv_shape_of(job);
+    const int64_t filters = s.filters / job->attrs.groups;
+    return !is_matrix(job) && job->attrs.dilation[1] == 1 && s.channels > 0 && s.out_width >= STRIP &&
+           dg_bytes(&job->inputs[1]) <= MOST_PACKED_BYTES && 2 * filters >= dg_round_up(filters, LANES) &&
+           s.images * s.out_height * s.out_width >= (int64_t)job->threads * LEAST_PIXELS;
 }
 
 void DG_KERNEL(prepare_conv)(dg_job *job) {
@@ -166,6 +196,13 @@ void DG_KERNEL(prepare_conv)(dg_job *job) {
         dg_want_channels_last(&job->inputs[0]);
         job->scratch_bytes = winograd_scratch_bytes(job);
         job->run = run_winograd_if_finite;
+    } else if (suits_lines(job)) {
+        job->scratch_bytes = lines_scratch_bytes(job);
+        job->run = run_lines;
+        return;
+    } else if (is_matrix(job) && job->attrs.groups == 1 && pixels <= 4) {
+        job->run = run_few_pixels;
+        return;
     }
     const gemm g = describe(job);
     job->scratch_bytes = dg_max(job->scratch_bytes, gemm_scratch_bytes(&g));

@@ -18,6 +18,12 @@ static inline conv_shape conv_shape_of(const dg_job *job) {
     return (conv_shape){in[0], in[1], in[2], in[3], out[1], out[2], out[3], weight[2], weight[3]};
 }
 
+/* This takes any input, but no dilation along its rows. */
+#define lines_scratch_bytes DG_KERNEL(lines_scratch_bytes)
+int64_t lines_scratch_bytes(const dg_job *job);
+#define run_lines DG_KERNEL(run_lines)
+dg_status run_lines(const dg_call *call);
+
 /* These need a channels-last input. */
 #define depthwise_scratch_bytes DG_KERNEL(depthwise_scratch_bytes)
 int64_t depthwise_scratch_bytes(const dg_job *job);

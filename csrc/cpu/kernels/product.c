@@ -15,28 +15,41 @@ DG_INLINE void add_outer_product(int rows, int vectors, vec sums[STRIP][2], cons
     }
 }
 
-DG_INLINE void store_sums(int rows, int vectors, vec sums[STRIP][2], real *c, int64_t stride,
+/* `lanes` is how much of each row's last vector lies inside C. */
+DG_INLINE void store_sums(int rows, int vectors, int64_t lanes, vec sums[STRIP][2], real *c, int64_t stride,
                           bool accumulate) {
     DG_UNROLL
     for (int i = 0; i < rows; i++, c += stride) {
         DG_UNROLL
-        for (int64_t j = 0; j < vectors; j++)
-            store(c + j * LANES, accumulate ? load(c + j * LANES) + sums[i][j] : sums[i][j]);
+        for (int64_t j = 0; j < vectors; j++) {
+            real *to = c + j * LANES;
+            if (j < vectors - 1 || lanes == LANES)
+                store(to, accumulate ? load(to) + sums[i][j] : sums[i][j]);
+            else
+                store_part(to, accumulate ? load_part(to, lanes) + sums[i][j] : sums[i][j], lanes);
+        }
     }
 }
 
 /* Steps that are summed in registers before they are added to C. Rounding errors grow with this length. */
 enum { STRETCH = 192 };
 
-/* `rows` and `vectors` are constants. Prefetches from `ahead` on, `pace` bytes for each step. */
-DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real *strip, const real *b,
-                             real *c, const char *ahead, int64_t pace) {
+/* One strip of A and of C. Each step prefetches `pace` more bytes, from `ahead` on. */
+typedef struct {
+    const real *a;
+    real *c;
+    const char *ahead;
+    int64_t pace;
+} strip;
+
+/* `rows` and `vectors` are constants. */
+DG_INLINE void multiply_tile(int rows, int vectors, int64_t lanes, const product *p, strip s, const real *b) {
     const int64_t a_step = p->a_depth_stride;
     const int64_t b_step = p->b_depth_stride;
     const real *a[STRIP];
     DG_UNROLL
     for (int i = 0; i < rows; i++)
-        a[i] = strip + i * p->a_row_stride;
+        a[i] = s.a + i * p->a_row_stride;
     int64_t at = 0;
     int64_t done = 0;
     do {
@@ -46,44 +59,45 @@ DG_INLINE void multiply_tile(int rows, int vectors, const product *p, const real
         for (int i = 0; i < rows; i++)
             sums[i][0] = sums[i][1] = splat(0);
         for (int64_t pairs = steps / 2; pairs > 0; pairs--) {
-            __builtin_prefetch(ahead, 0, 2);
-            __builtin_prefetch(ahead + pace, 0, 2);
-            ahead += 2 * pace;
+            __builtin_prefetch(s.ahead, 0, 2);
+            __builtin_prefetch(s.ahead + s.pace, 0, 2);
+            if (vectors * VECTOR_BYTES > DG_ALIGNMENT) { /* a step may then use up two lines */
+                __builtin_prefetch(s.ahead + DG_ALIGNMENT, 0, 2);
+                __builtin_prefetch(s.ahead + s.pace + DG_ALIGNMENT, 0, 2);
+            }
+            s.ahead += 2 * s.pace;
             add_outer_product(rows, vectors, sums, a, at, b);
             at += a_step;
-            __asm__(""
-                    : "+r"(at)); /* one index for all the rows: there are no registers for twelve pointers */
+            __asm__("" : "+r"(at)); /* one index for all the rows: twelve pointers would spill */
             add_outer_product(rows, vectors, sums, a, at, b + b_step);
             at += a_step;
             b += 2 * b_step;
         }
         if (steps % 2)
             add_outer_product(rows, vectors, sums, a, at, b);
-        store_sums(rows, vectors, sums, c, p->c_row_stride, p->accumulate || done > 0);
+        store_sums(rows, vectors, lanes, sums, s.c, p->c_row_stride, p->accumulate || done > 0);
         done += STRETCH;
     } while (done < p->depth);
 }
 
-/* Weights come from main memory. So while one strip of A meets every panel, the next strip is fetched; or, if
- * B is the weight, the rows that follow each panel. */
-DG_INLINE void multiply_strip(int rows, const product *p, const real *strip, real *c, int64_t pace) {
+DG_INLINE void multiply_strip(int rows, const product *p, strip s) {
     const real *b = p->b;
-    const char *ahead =
-        (const char *)(p->streams_b ? b + p->depth * p->b_depth_stride : strip + rows * p->a_row_stride);
-    const int64_t leap = p->streams_b ? p->b_panel_stride * REAL_BYTES : p->depth * pace;
-    int64_t column = 0;
-    for (; column + PANEL <= p->columns; column += PANEL) {
-        multiply_tile(rows, 2, p, strip, b, c + column, ahead, pace);
+    int64_t left = p->columns;
+    for (; left >= PANEL; left -= PANEL) {
+        multiply_tile(rows, 2, LANES, p, s, b);
         b += p->b_panel_stride;
-        ahead += leap;
+        s.c += PANEL;
+        s.ahead += p->depth * s.pace;
     }
-    if (column < p->columns)
-        multiply_tile(rows, 1, p, strip, b, c + column, ahead, pace);
+    if (left > LANES)
+        multiply_tile(rows, 2, left - LANES, p, s, b);
+    else if (left > 0)
+        multiply_tile(rows, 1, left, p, s, b);
 }
 
-#define DEFINE_STRIP(rows)                                                                    \
-    static void multiply_##rows(const product *p, const real *strip, real *c, int64_t pace) { \
-        multiply_strip(rows, p, strip, c, pace);                                              \
+#define DEFINE_STRIP(rows)                                          \
+    static void multiply_##rows(const product *p, const strip *s) { \
+        multiply_strip(rows, p, *s);                                \
     }
 DEFINE_STRIP(1)
 DEFINE_STRIP(2)
@@ -93,17 +107,23 @@ DEFINE_STRIP(5)
 DEFINE_STRIP(6)
 
 void multiply(const product *p) {
-    static void (*const strips[STRIP])(const product *, const real *, real *, int64_t) = {
-        multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
-    const int64_t pace = p->streams_b
-                             ? p->b_depth_stride * REAL_BYTES
-                             : dg_ceil_div((int64_t)STRIP * REAL_BYTES, dg_ceil_div(p->columns, PANEL));
-    for (int64_t row = 0; row < p->rows;) {
+    static void (*const strips[STRIP])(const product *, const strip *) = {multiply_1, multiply_2, multiply_3,
+                                                                          multiply_4, multiply_5, multiply_6};
+    const int64_t panels = dg_ceil_div(p->columns, PANEL);
+    const int64_t steps = dg_max(1, panels * p->depth); /* in a strip */
+    strip s = {p->a, p->c, p->next,
+               p->next ? dg_ceil_div(p->next_bytes, steps * dg_ceil_div(p->rows, STRIP))
+                       : dg_ceil_div((int64_t)STRIP * REAL_BYTES, panels)};
+    for (int64_t left = p->rows; left > 0;) {
         /* Fewer than four rows cannot hide the latency of an FMA, so the last two strips share evenly. */
-        const int64_t left = p->rows - row;
         const int64_t rows = left <= STRIP ? left : left < STRIP + 4 ? (left + 1) / 2 : STRIP;
-        strips[rows - 1](p, p->a + row * p->a_row_stride, p->c + row * p->c_row_stride, pace);
-        row += rows;
+        if (!p->next)
+            s.ahead = (const char *)(s.a + rows * p->a_row_stride);
+        strips[rows - 1](p, &s);
+        s.a += rows * p->a_row_stride;
+        s.c += rows * p->c_row_stride;
+        s.ahead += steps * s.pace;
+        left -= rows;
     }
 }
 

@@ -12,7 +12,7 @@ enum { STRIP = 6, PANEL = 2 * LANES };
 
 typedef struct {
     int64_t rows;
-    int64_t columns; /* a multiple of LANES */
+    int64_t columns; /* B is read up to the next multiple of LANES */
     int64_t depth;
     const real *a;
     int64_t a_row_stride, a_depth_stride;
@@ -21,7 +21,9 @@ typedef struct {
     real *c;
     int64_t c_row_stride;
     bool accumulate;
-    bool streams_b; /* B lies in main memory, and the next call takes the rows after these */
+    /* Memory that the caller needs next, which is fetched meanwhile. Without it, that is A's next strip. */
+    const void *next;
+    int64_t next_bytes;
 } product;
 
 #define multiply DG_KERNEL(multiply)

@@ -5,8 +5,6 @@
 #include "cpu/kernels/vector.h"
 
 #if defined(__AVX2__) && !defined(DG_DOUBLE)
-#include <immintrin.h>
-
 enum { SQUARE = 8 };
 
 /* to[j][i] = rows[i][column + j] */

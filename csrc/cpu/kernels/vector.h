@@ -6,6 +6,10 @@
 #include "cpu/isa.h"
 #include "ops/scalar.h"
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define DG_PASTE(name, variant) dg_##name##_##variant
 #define DG_EXPAND(name, variant) DG_PASTE(name, variant)
 /* The name of an external symbol in this build. */
@@ -44,6 +48,32 @@ DG_INLINE void store(real *to, vec value) {
     *(unaligned_vec *)to = value;
 }
 
+/* These two touch only the first `count` lanes in memory. The others load as zeros. */
+DG_INLINE vec load_part(const real *from, int64_t count) {
+#ifdef __AVX512F__
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+#else
+    vec value = {0};
+    memcpy(&value, from, (size_t)count * sizeof(real));
+    return value;
+#endif
+}
+
+DG_INLINE void store_part(real *to, vec value, int64_t count) {
+#ifdef __AVX512F__
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), value);
+#else
+    const real *from = (const real *)&value;
+    DG_UNROLL
+    for (int run = LANES; run > 0; run /= 2) {
+        if (count & run) {
+            memcpy(to, from, (size_t)run * sizeof(real));
+            to += run, from += run;
+        }
+    }
+#endif
+}
+
 DG_INLINE vec splat(real value) {
     return value - (vec){0};
 }
@@ -57,22 +87,50 @@ DG_INLINE vec larger(vec a, vec b) {
     return choose((a > b) | (a != a), a, b); // NOLINT(misc-redundant-expression): true for a NaN
 }
 
-DG_INLINE real sum_lanes(vec value) {
-    typedef real narrow __attribute__((vector_size(16)));
-    enum { NARROW_LANES = 16 / sizeof(real) };
+typedef real narrow_vec __attribute__((vector_size(16)));
+enum { NARROW_LANES = 16 / sizeof(real) };
+
+DG_INLINE narrow_vec fold_to_narrow(vec value) {
     const union {
         vec whole;
-        narrow parts[VECTOR_BYTES / 16];
+        narrow_vec parts[VECTOR_BYTES / 16];
     } split = {value};
-    narrow sum = split.parts[0];
+    narrow_vec sum = split.parts[0];
     DG_UNROLL
     for (int i = 1; i < VECTOR_BYTES / 16; i++)
         sum += split.parts[i];
+    return sum;
+}
+
+DG_INLINE real sum_lanes(vec value) {
+    const narrow_vec sum = fold_to_narrow(value);
     real total = sum[0];
     DG_UNROLL
     for (int i = 1; i < NARROW_LANES; i++)
         total += sum[i];
     return total;
+}
+
+/* sum_lanes of four vectors at once, which shares the shuffles. */
+DG_INLINE void sum_lanes_of_four(const vec values[4], real totals[4]) {
+#ifdef __AVX2__
+    __m256 v[4];
+    DG_UNROLL
+    for (int i = 0; i < 4; i++) {
+#ifdef __AVX512F__
+        v[i] = _mm512_castps512_ps256(values[i]) + _mm512_extractf32x8_ps(values[i], 1);
+#else
+        v[i] = values[i];
+#endif
+    }
+    const __m256 first = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
+    const __m256 second = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
+    const __m256 all = _mm256_shuffle_ps(first, second, 0x44) + _mm256_shuffle_ps(first, second, 0xEE);
+    _mm_storeu_ps(totals, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+#else
+    for (int i = 0; i < 4; i++)
+        totals[i] = sum_lanes(values[i]);
+#endif
 }
 
 /* Bytes for `count` reals, rounded so that whatever follows starts on a cache line. */

@@ -1,33 +1,61 @@
-/* 3x3 convolution by Winograd's F(4x4, 3x3), with the interpolation points 0, 1, -1, 2, -2 and infinity.
+/* 3x3 convolution by Winograd's F(4x4, 3x3).
  *
  * A 6x6 tile of the input and a filter are each transformed into 36 numbers. Their products, summed over
  * channels, transform back into 4x4 outputs: 36 multiplications in place of 144. Over many tiles and filters
  * that is 36 matrix products, M[tile, filter] = V[tile, channel] U[channel, filter].
  *
  * Weights may change between calls, so U is made afresh, for one panel of filters and one chunk of channels
- * at a time, and never leaves the cache. V is made once for a block of tiles and shared by the threads. */
+ * at a time. Writing memory that another core has read is slow, so threads share as little as they can:
+ * - With many tiles, a task takes a block of them from input to output. If U is small, each thread keeps
+ *   all of it, and its blocks are small enough for V to stay in its cache.
+ * - With few, making U is much of the work. V is then shared, and a task takes a panel of filters. */
 #include "cpu/kernels/conv.h"
 #include "cpu/kernels/product.h"
+#include "cpu/kernels/winograd_points.h"
 
 enum {
     POINTS = 36,
-    CHUNK = 64,      /* channels */
-    TASK_TILES = 96, /* tiles that one transform of the filters serves */
+    CHUNK = 64,                  /* channels */
+    TASK_TILES = 96,             /* tiles that one transform of a task's own filters serves */
+    MOST_KEPT_BYTES = 3 << 20,   /* of U */
+    KEEPING_V_BYTES = 224 << 10, /* of V, beside a kept U */
+    MOST_OWN_V_BYTES = 4 << 20,
     /* Added to the distance between the 36 planes, which would otherwise all fall into one cache set. */
     SKEW = DG_ALIGNMENT / sizeof(real),
     U_PLANE = CHUNK * PANEL + SKEW,
+    U_CHUNK = POINTS * U_PLANE,
+    PACKED = 9 * CHUNK * PANEL,
 };
 
+/* U is [panel][chunk][point][CHUNK][PANEL], V is [chunk][point][tile][CHUNK], and M is [point][tile][PANEL].
+ * Scratch is a shared V, if any, and then each thread's workspace. */
 typedef struct {
     const dg_call *call;
     conv_shape s;
     int64_t tiles_across, tiles_per_image, tiles;
-    int64_t panels, task_tiles, block_tiles;
-    int64_t v_plane, m_plane;       /* V is [chunk][point][tile][CHUNK]; M is [point][tile][PANEL] */
-    int64_t v_bytes, thread_bytes;  /* scratch is V, then each thread's packed filters, U and M */
-    int64_t first_tile, block_size; /* the block at hand */
+    int64_t panels, chunks;
+    bool shares_v, keeps_u;
+    int64_t task_tiles, block_tiles; /* those in M, and in V */
+    int64_t v_plane, m_plane, u_size;
+    int64_t shared_bytes, thread_bytes;
+    int64_t first_tile, block_size; /* the shared block at hand */
     atomic_bool *not_finite;
+    bool *has_u; /* for each thread */
 } plan;
+
+static void choose_blocks(plan *p, int64_t threads) {
+    const int64_t tile_bytes = p->chunks * POINTS * CHUNK * REAL_BYTES;
+    const int64_t fitting = dg_max((int64_t)2 * STRIP, KEEPING_V_BYTES / tile_bytes / STRIP * STRIP);
+    const int64_t share = p->tiles / threads;
+    p->keeps_u = p->panels * p->chunks * U_CHUNK * REAL_BYTES <= MOST_KEPT_BYTES && share > fitting;
+    /* Not sharing costs each thread all the filters' transforms, which only its tiles can repay. */
+    const bool repaid = share >= dg_max((int64_t)2 * STRIP, p->s.filters / 6);
+    p->shares_v = !p->keeps_u && (!repaid || dg_min(share, TASK_TILES) * tile_bytes > MOST_OWN_V_BYTES);
+    const int64_t tasks = dg_ceil_div(p->tiles, p->keeps_u ? fitting : TASK_TILES);
+    p->block_tiles = p->task_tiles = dg_ceil_div(p->tiles, p->shares_v ? tasks : dg_round_up(tasks, threads));
+    if (p->shares_v)
+        p->block_tiles = dg_min(p->tiles, p->task_tiles * dg_ceil_div(2 * threads, p->panels));
+}
 
 static plan make_plan(const dg_job *job) {
     plan p = {.s = conv_shape_of(job)};
@@ -35,58 +63,36 @@ static plan make_plan(const dg_job *job) {
     p.tiles_per_image = p.tiles_across * dg_ceil_div(p.s.out_height, 4);
     p.tiles = p.s.images * p.tiles_per_image;
     p.panels = dg_ceil_div(p.s.filters, PANEL);
-    p.task_tiles =
-        dg_min(p.tiles, dg_round_up(dg_ceil_div(p.tiles, dg_ceil_div(p.tiles, TASK_TILES)), STRIP));
-    p.block_tiles = dg_min(p.tiles, p.task_tiles * dg_ceil_div((int64_t)2 * job->threads, p.panels));
+    p.chunks = dg_ceil_div(p.s.channels, CHUNK);
+    choose_blocks(&p, job->threads);
     p.v_plane = p.block_tiles * CHUNK + SKEW;
     p.m_plane = p.task_tiles * PANEL + SKEW;
-    p.v_bytes = scratch_for(dg_ceil_div(p.s.channels, CHUNK) * POINTS * p.v_plane);
-    p.thread_bytes = scratch_for((int64_t)9 * CHUNK * PANEL + POINTS * (U_PLANE + p.m_plane));
+    p.u_size = (p.keeps_u ? p.panels * p.chunks : 1) * U_CHUNK;
+    const int64_t v_bytes = scratch_for(p.chunks * POINTS * p.v_plane);
+    p.shared_bytes = p.shares_v ? v_bytes : 0;
+    p.thread_bytes = scratch_for(PACKED + POINTS * p.m_plane + p.u_size) + v_bytes - p.shared_bytes;
     return p;
 }
 
 int64_t winograd_scratch_bytes(const dg_job *job) {
     const plan p = make_plan(job);
-    return p.v_bytes + job->threads * p.thread_bytes;
+    return p.shared_bytes + job->threads * p.thread_bytes;
 }
 
-/* Each transform is applied down the columns of a tile and then along its rows. */
-DG_INLINE void transform_input(const vec d[6], vec v[6]) {
-    const vec even_1 = d[4] - 4 * d[2];
-    const vec odd_1 = d[3] - 4 * d[1];
-    const vec even_2 = d[4] - d[2];
-    const vec odd_2 = d[3] - d[1];
-    v[0] = 4 * d[0] + (d[4] - 5 * d[2]);
-    v[1] = even_1 + odd_1;
-    v[2] = even_1 - odd_1;
-    v[3] = even_2 + 2 * odd_2;
-    v[4] = even_2 - 2 * odd_2;
-    v[5] = 4 * d[1] + (d[5] - 5 * d[3]);
+typedef struct {
+    real *packed, *m, *u, *v;
+} workspace;
+
+static workspace workspace_of(const plan *p, int thread) {
+    char *own = p->call->scratch + p->shared_bytes + thread * p->thread_bytes;
+    workspace w = {.packed = (real *)own};
+    w.m = w.packed + PACKED;
+    w.u = w.m + POINTS * p->m_plane;
+    w.v = p->shares_v ? (real *)p->call->scratch : w.u + p->u_size;
+    return w;
 }
 
-/* The filter's polynomial at the six points. The factors that belong here (1/4, -1/6, -1/6, 1/24, 1/24, 1)
- * are applied in transform_output, which runs less often. */
-DG_INLINE void transform_filter(vec g0, vec g1, vec g2, vec u[6]) {
-    const vec even_1 = g0 + g2;
-    const vec even_2 = g0 + 4 * g2;
-    u[0] = g0;
-    u[1] = even_1 + g1;
-    u[2] = even_1 - g1;
-    u[3] = even_2 + 2 * g1;
-    u[4] = even_2 - 2 * g1;
-    u[5] = g2;
-}
-
-DG_INLINE void transform_output(const vec m[6], vec y[4]) {
-    const vec even_1 = (m[1] + m[2]) * (real)(-1.0 / 6);
-    const vec odd_1 = (m[1] - m[2]) * (real)(-1.0 / 6);
-    const vec even_2 = m[3] + m[4];
-    const vec odd_2 = m[3] - m[4];
-    y[0] = m[0] * (real)0.25 + even_1 + even_2 * (real)(1.0 / 24);
-    y[1] = odd_1 + odd_2 * (real)(1.0 / 12);
-    y[2] = even_1 + even_2 * (real)(1.0 / 6);
-    y[3] = odd_1 + odd_2 * (real)(1.0 / 3) + m[5];
-}
+/* ---- The transforms ---- */
 
 typedef struct {
     int64_t image, y, x; /* of the tile's first output pixel */
@@ -118,15 +124,14 @@ DG_INLINE void transform_tile(const real *const *pixels, int64_t channel, real *
     }
 }
 
-static void input_task(const void *context, int64_t tile, int thread) {
-    (void)thread;
+/* All the channels of one tile, into its row `v` of V. */
+static void make_v(const plan *p, int64_t tile, real *v) {
     static const real zeros[LANES + CHUNK] = {0};
-    const plan *p = context;
     const int64_t *padding = p->call->job->attrs.padding;
-    const corner at = corner_of(p, p->first_tile + tile);
+    const corner at = corner_of(p, tile);
     const real *image =
         (const real *)p->call->inputs[0] + at.image * p->s.height * p->s.width * p->s.channels;
-    for (int64_t first = 0; first < p->s.channels; first += CHUNK) {
+    for (int64_t first = 0; first < p->s.channels; first += CHUNK, v += POINTS * p->v_plane) {
         const real *pixels[POINTS];
         for (int64_t i = 0, y = at.y - padding[0]; i < 6; i++, y++) {
             for (int64_t j = 0, x = at.x - padding[1]; j < 6; j++, x++) {
@@ -135,11 +140,14 @@ static void input_task(const void *context, int64_t tile, int thread) {
                     inside ? image + (y * p->s.width + x) * p->s.channels + first : zeros + LANES;
             }
         }
-        real *v = (real *)p->call->scratch + first / CHUNK * POINTS * p->v_plane + tile * CHUNK;
         const int64_t count = dg_min(CHUNK, p->s.channels - first);
         /* A last vector that would pass the end is read from further back, then moved into place. */
-        for (int64_t c = 0; c < count; c += LANES)
+        for (int64_t c = 0; c < count; c += LANES) {
+            for (int i = 0; c % SKEW == 0 && i < 6; i++) /* the next tile's new columns */
+                for (int j = 2; j < 6; j++)
+                    __builtin_prefetch(pixels[i * 6 + j] + 4 * p->s.channels + c, 0, 2);
             transform_tile(pixels, dg_min(c, count - LANES), v + c, p->v_plane);
+        }
         const int64_t tail = count % LANES;
         for (int point = 0; tail && point < POINTS; point++) {
             real *last = v + point * p->v_plane + count - tail;
@@ -148,9 +156,21 @@ static void input_task(const void *context, int64_t tile, int thread) {
     }
 }
 
-/* From packed[channel][tap][PANEL] to u[point][channel][PANEL]. */
-static void transform_filters(const real *packed, int64_t channels, real *u) {
-    for (int64_t at = 0; at < channels * PANEL; at += LANES) {
+/* The weights of a panel of filters, for a chunk of channels. */
+typedef struct {
+    const real *first;
+    int64_t filters, channels;
+} piece;
+
+static piece piece_at(const plan *p, int64_t panel, int64_t chunk) {
+    return (piece){(const real *)p->call->inputs[1] + (panel * PANEL * p->s.channels + chunk * CHUNK) * 9,
+                   dg_min(PANEL, p->s.filters - panel * PANEL), dg_min(CHUNK, p->s.channels - chunk * CHUNK)};
+}
+
+/* Through packed[channel][tap][PANEL] to u[point][channel][PANEL]. */
+static void make_u(const plan *p, piece weights, real *packed, real *u) {
+    pack_panel(weights.first, 1, p->s.channels * 9, weights.channels * 9, weights.filters, packed);
+    for (int64_t at = 0; at < weights.channels * PANEL; at += LANES) {
         const real *g = packed + at / PANEL * 9 * PANEL + at % PANEL;
         vec columns[3][6];
         DG_UNROLL
@@ -197,73 +217,128 @@ static vec write_tile(const plan *p, const real *m, corner at, int64_t filter) {
                 store(out + j * filters, y[j]);
             continue;
         }
-        const vec edge[4] = {y[0], y[1], y[2], y[3]};
-        for (int64_t j = 0; j < columns; j++)
-            memcpy(out + j * filters, &edge[j], (size_t)lanes * sizeof(real));
+        DG_UNROLL
+        for (int j = 0; j < 4; j++)
+            if (j < columns)
+                store_part(out + j * filters, y[j], lanes);
     }
     return poison;
 }
 
-/* Tiles side by side are finished together, which gives the epilogue longer runs of pixels. */
-static void write_tiles(const plan *p, const real *m, int64_t first, int64_t count, int64_t filter) {
-    const int64_t filters = dg_min(PANEL, p->s.filters - filter);
+static void write_panel(const plan *p, const real *m, int64_t first, int64_t count, int64_t panel) {
+    const int64_t filters = dg_min(PANEL, p->s.filters - panel * PANEL);
     vec poison = splat(0);
-    for (int64_t done = 0; done < count;) {
-        const corner start = corner_of(p, first + done);
-        const int64_t run = dg_min(count - done, p->tiles_across - start.x / 4);
-        for (corner at = start; at.x < start.x + run * 4; at.x += 4, done++)
-            for (int64_t lane = 0; lane < filters; lane += LANES)
-                poison += write_tile(p, m + done * PANEL + lane, at, filter + lane);
-        for (int64_t y = start.y; y < dg_min(start.y + 4, p->s.out_height); y++)
-            dg_finish_tile(p->call, (start.image * p->s.out_height + y) * p->s.out_width + start.x,
-                           dg_min(run * 4, p->s.out_width - start.x), filter, filters);
+    for (int64_t tile = 0; tile < count; tile++) {
+        const corner at = corner_of(p, first + tile);
+        for (int64_t lane = 0; lane < filters; lane += LANES)
+            poison += write_tile(p, m + tile * PANEL + lane, at, panel * PANEL + lane);
     }
     if (sum_lanes(poison) != 0)
         *p->not_finite = true;
 }
 
-static void product_task(const void *context, int64_t task, int thread) {
-    const plan *p = context;
-    const int64_t tile = task / p->panels * p->task_tiles;
-    const int64_t tiles = dg_min(p->task_tiles, p->block_size - tile);
-    const int64_t filter = task % p->panels * PANEL;
-    const int64_t filters = dg_min(PANEL, p->s.filters - filter);
-    real *packed = (real *)(p->call->scratch + p->v_bytes + thread * p->thread_bytes);
-    real *u = packed + (int64_t)9 * CHUNK * PANEL;
-    real *m = u + (int64_t)POINTS * U_PLANE;
-    const real *weights = (const real *)p->call->inputs[1] + filter * p->s.channels * 9;
-    for (int64_t first = 0; first < p->s.channels; first += CHUNK) {
-        const int64_t channels = dg_min(CHUNK, p->s.channels - first);
-        const real *v = (const real *)p->call->scratch + first / CHUNK * POINTS * p->v_plane + tile * CHUNK;
-        pack_panel(weights + first * 9, 1, p->s.channels * 9, channels * 9, filters, packed);
-        transform_filters(packed, channels, u);
-        for (int64_t point = 0; point < POINTS; point++)
+/* Tiles side by side are finished together, which gives the epilogue longer runs of pixels. */
+static void finish_tiles(const plan *p, int64_t first, int64_t count, int64_t filter, int64_t filters) {
+    for (int64_t done = 0; done < count;) {
+        const corner start = corner_of(p, first + done);
+        const int64_t run = dg_min(count - done, p->tiles_across - start.x / 4);
+        for (int64_t y = start.y; y < dg_min(start.y + 4, p->s.out_height); y++)
+            dg_finish_tile(p->call, (start.image * p->s.out_height + y) * p->s.out_width + start.x,
+                           dg_min(run * 4, p->s.out_width - start.x), filter, filters);
+        done += run;
+    }
+}
+
+/* ---- The products ---- */
+
+/* Asks for the lines that a panel's results will go to, for every POINTS-th tile. */
+DG_INLINE void prefetch_results(const plan *p, int64_t first, int64_t end, int64_t panel) {
+    for (int64_t tile = first; tile < end; tile += POINTS) {
+        const corner at = corner_of(p, tile);
+        const real *out = (const real *)p->call->output + panel * PANEL +
+                          ((at.image * p->s.out_height + at.y) * p->s.out_width + at.x) * p->s.filters;
+        for (int64_t i = 0; i < 4; i++)
+            for (int64_t j = 0; j < 4; j++)
+                for (int lane = 0; lane < PANEL; lane += SKEW)
+                    __builtin_prefetch(out + (i * p->s.out_width + j) * p->s.filters + lane, 1, 2);
+    }
+}
+
+/* Takes `tiles` tiles, from `first` on, from V to the output for one panel of filters. */
+static void filter_tiles(const plan *p, workspace w, bool makes_u, int64_t first, int64_t tiles,
+                         int64_t panel) {
+    for (int64_t chunk = 0; chunk < p->chunks; chunk++) {
+        const piece weights = piece_at(p, panel, chunk);
+        real *u = w.u + (p->keeps_u ? (panel * p->chunks + chunk) * U_CHUNK : 0);
+        if (makes_u)
+            make_u(p, weights, w.packed, u);
+        for (int64_t point = 0; point < POINTS; point++, u += U_PLANE) {
+            const real *next_weights = weights.first + (POINTS + point) * (9 * CHUNK / POINTS);
+            for (int64_t filter = 0; makes_u && filter < weights.filters; filter++)
+                __builtin_prefetch(next_weights + filter * p->s.channels * 9, 0, 2);
+            if (chunk == p->chunks - 1)
+                prefetch_results(p, first + point, first + tiles, panel);
             multiply(&(product){
                 .rows = tiles,
-                .columns = dg_round_up(filters, LANES),
-                .depth = channels,
-                .a = v + point * p->v_plane,
+                .columns = dg_round_up(weights.filters, LANES),
+                .depth = weights.channels,
+                .a = w.v + (chunk * POINTS + point) * p->v_plane,
                 .a_row_stride = CHUNK,
                 .a_depth_stride = 1,
-                .b = u + point * U_PLANE,
+                .b = u,
                 .b_depth_stride = PANEL,
-                .c = m + point * p->m_plane,
+                .c = w.m + point * p->m_plane,
                 .c_row_stride = PANEL,
-                .accumulate = first > 0,
+                .accumulate = chunk > 0,
+                .next = makes_u ? NULL : u + U_PLANE,
+                .next_bytes = (int64_t)U_PLANE * REAL_BYTES,
             });
+        }
     }
-    write_tiles(p, m, p->first_tile + tile, tiles, filter);
+    write_panel(p, w.m, first, tiles, panel);
+}
+
+static void own_block_task(const void *context, int64_t task, int thread) {
+    const plan *p = context;
+    const int64_t first = task * p->task_tiles, tiles = dg_min(p->task_tiles, p->tiles - first);
+    const workspace w = workspace_of(p, thread);
+    for (int64_t tile = 0; tile < tiles; tile++)
+        make_v(p, first + tile, w.v + tile * CHUNK);
+    for (int64_t panel = 0; panel < p->panels; panel++)
+        filter_tiles(p, w, !p->has_u[thread], first, tiles, panel);
+    p->has_u[thread] = p->keeps_u;
+    finish_tiles(p, first, tiles, 0, p->s.filters);
+}
+
+static void shared_tile_task(const void *context, int64_t tile, int thread) {
+    const plan *p = context;
+    make_v(p, p->first_tile + tile, workspace_of(p, thread).v + tile * CHUNK);
+}
+
+static void panel_task(const void *context, int64_t task, int thread) {
+    const plan *p = context;
+    const int64_t tile = task / p->panels * p->task_tiles, panel = task % p->panels;
+    const int64_t tiles = dg_min(p->task_tiles, p->block_size - tile);
+    workspace w = workspace_of(p, thread);
+    w.v += tile * CHUNK;
+    filter_tiles(p, w, true, p->first_tile + tile, tiles, panel);
+    finish_tiles(p, p->first_tile + tile, tiles, panel * PANEL, piece_at(p, panel, 0).filters);
 }
 
 bool run_winograd(const dg_call *call) {
+    const int threads = call->job->threads;
     atomic_bool not_finite = false;
+    bool has_u[DG_MAX_THREADS] = {0};
     plan p = make_plan(call->job);
     p.call = call;
     p.not_finite = &not_finite;
-    for (; p.first_tile < p.tiles && !not_finite; p.first_tile += p.block_tiles) {
+    p.has_u = has_u;
+    if (!p.shares_v)
+        dg_parallel(threads, dg_ceil_div(p.tiles, p.task_tiles), own_block_task, &p);
+    for (; p.shares_v && p.first_tile < p.tiles && !not_finite; p.first_tile += p.block_tiles) {
         p.block_size = dg_min(p.block_tiles, p.tiles - p.first_tile);
-        dg_parallel(call->job->threads, p.block_size, input_task, &p);
-        dg_parallel(call->job->threads, dg_ceil_div(p.block_size, p.task_tiles) * p.panels, product_task, &p);
+        dg_parallel(threads, p.block_size, shared_tile_task, &p);
+        dg_parallel(threads, dg_ceil_div(p.block_size, p.task_tiles) * p.panels, panel_task, &p);
     }
     return !not_finite;
 }

@@ -1,0 +1,18 @@
+/* C = A B' as dot products of rows, for when A has so few rows that the time goes into reading B. */
+#ifndef DG_CPU_KERNELS_DOTS_H
+#define DG_CPU_KERNELS_DOTS_H
+
+#include "cpu/kernels/halves.h"
+
+typedef struct {
+    const real *a; /* [rows, b.columns] */
+    int64_t rows, a_row_stride;
+    stored_rows b;
+    real *c; /* [rows, b.rows] */
+    int64_t c_row_stride;
+} dots;
+
+#define take_dots DG_KERNEL(take_dots)
+void take_dots(const dots *d);
+
+#endif
