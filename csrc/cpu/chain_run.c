@@ -1,4 +1,6 @@
 /* The interpreter of chain plans. */
+#include <string.h>
+
 #include "cpu/chain_plan.h"
 
 /* Elements per parallel task. */
@@ -12,6 +14,15 @@ void dg_chain_bind(dg_chain_call *call, const dg_chain_plan *plan, char *first, 
         call->operands[i] = rest[i - 1];
     call->operands[plan->num_operands - 1] = output;
     atomic_init(&call->divided_by_zero, false);
+}
+
+const char *dg_chain_companion(const dg_chain_call *call) {
+    const dg_chain_plan *plan = call->plan;
+    const int output = plan->num_operands - 1;
+    for (int i = 1; i < output; i++)
+        if (memcmp(plan->strides[i], plan->strides[output], (size_t)plan->rank * sizeof(int64_t)) == 0)
+            return call->operands[i];
+    return NULL;
 }
 
 static bool holds_zero(const dg_block *block, int64_t rows, int64_t columns) {

@@ -98,7 +98,7 @@ static void attend(const void *context, int64_t task, int thread) {
         stored_rows stored = block_of(call, 1, batch, head, key, keys);
         const real *block = as_reals(&stored, room, &stride);
         multiply(&(product){keys, PANEL, depth, block, stride, k_strides[3], queries, PANEL, 0, scores, PANEL,
-                            false, NULL, 0});
+                            false, NULL, 0, NULL});
         if (job->num_inputs == 4) {
             pack_panel((const real *)head_of(call, 3, batch, head) + query * mask_strides[2] +
                            key * mask_strides[3],
@@ -112,7 +112,7 @@ static void attend(const void *context, int64_t task, int thread) {
         stored = block_of(call, 2, batch, head, key, keys);
         block = as_reals(&stored, room, &stride);
         multiply(&(product){shape[3], PANEL, keys, block, v_strides[3], stride, scores, PANEL, 0, results,
-                            PANEL, true, NULL, 0});
+                            PANEL, true, NULL, 0, NULL});
     }
 
     for (int lane = 0; lane < PANEL; lane += LANES) {

@@ -64,7 +64,7 @@ static void attend(const void *context, int64_t task, int thread) {
         int64_t stride = 0;
         const real *values = as_reals(&stored, queries + count * depth, &stride);
         multiply(&(product){count, width, keys, scores, KEY_BLOCK, 1, values, stride, PANEL, results, width,
-                            true, NULL, 0});
+                            true, NULL, 0, NULL});
     }
 
     const int64_t *strides = job->output.strides;

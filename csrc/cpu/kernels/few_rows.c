@@ -6,7 +6,7 @@
 /* ---- A weight stored [N, K]: each task takes some of its rows ---- */
 
 enum {
-    DOT_ROWS = 4,
+    DOT_ROWS = LANES > 8 ? LANES / 2 : 4,
     HALF_DOT_ROWS = 32, /* the blocked product would have to convert the weight first */
     DOT_TASK_COLUMNS = 256,
 };

@@ -1,22 +1,25 @@
 #include "cpu/kernels/gemm.h"
 
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/transpose.h"
 
 enum {
-    BLOCK_ROWS = 48, /* a multiple of both STRIP and SQUARE */
+    BLOCK_ROWS = 48, /* half of it is a multiple of both STRIP and SQUARE */
     BLOCK_PANELS = 16,
     PACKED_BYTES = 224 << 10,
     LEAST_BAND = 384, /* rows */
     LEAST_SHARE = 64, /* columns */
+    TASKS_PER_THREAD = 4,
 };
 
-/* A thread's scratch: the number of the block that it holds, that block of B, and a block of C. */
+/* A thread's scratch: the number of the block of B that it holds, that block, its loose columns as rows, and
+ * a block of C. */
 typedef struct {
     const gemm *g;
     const dg_call *call;
-    int64_t block_columns, column_blocks;
+    int64_t block_rows, block_columns, column_blocks;
     int64_t bands, row_blocks; /* each band of that many blocks meets all of B before the next does */
-    int64_t packed_bytes, thread_bytes;
+    int64_t packed_size, thread_bytes;
 } blocking;
 
 static blocking plan_blocks(const gemm *g) {
@@ -25,17 +28,18 @@ static blocking plan_blocks(const gemm *g) {
     const int64_t shares = dg_ceil_div(g->job->threads, g->batches);
     /* A thread that keeps to its own share of the activations finds them in its own cache, from the step
      * before. In return it reads all the weights, and if they are B it packs them all. */
-    const int64_t bands = !g->transposed && g->rows >= shares * LEAST_BAND ? shares : 1;
-    const int64_t row_blocks = dg_ceil_div(g->rows, bands * BLOCK_ROWS);
+    blocking b = {.g = g, .bands = !g->transposed && g->rows >= shares * LEAST_BAND ? shares : 1};
     int64_t blocks = dg_ceil_div(panels, dg_min(BLOCK_PANELS, dg_max(1, PACKED_BYTES / panel_bytes)));
-    blocks = dg_max(blocks, dg_ceil_div((int64_t)2 * g->job->threads, g->batches * bands * row_blocks));
     if (g->transposed && g->columns >= shares * LEAST_SHARE)
         blocks = dg_round_up(blocks, shares);
-    const int64_t block_panels = dg_ceil_div(panels, blocks);
-    blocking b = {.g = g, .block_columns = block_panels * PANEL, .bands = bands, .row_blocks = row_blocks};
-    b.column_blocks = dg_ceil_div(panels, block_panels);
-    b.packed_bytes = dg_round_up(block_panels * panel_bytes, DG_ALIGNMENT);
-    b.thread_bytes = DG_ALIGNMENT + b.packed_bytes + scratch_for(BLOCK_ROWS * b.block_columns);
+    const bool has_few_tasks = shares > 1 && blocks * g->rows < shares * TASKS_PER_THREAD * BLOCK_ROWS;
+    b.block_rows = has_few_tasks ? BLOCK_ROWS / 2 : BLOCK_ROWS;
+    b.row_blocks = dg_ceil_div(g->rows, b.bands * b.block_rows);
+    blocks = dg_max(blocks, dg_ceil_div(2 * shares, b.bands * b.row_blocks));
+    b.block_columns = dg_ceil_div(panels, blocks) * PANEL;
+    b.column_blocks = dg_ceil_div(g->columns, b.block_columns);
+    b.packed_size = dg_round_up((b.block_columns + loose_columns(g->columns)) * g->depth, DG_ALIGNMENT);
+    b.thread_bytes = DG_ALIGNMENT + scratch_for(b.packed_size + b.block_rows * b.block_columns);
     return b;
 }
 
@@ -43,53 +47,88 @@ int64_t gemm_scratch_bytes(const gemm *g) {
     return plan_blocks(g).thread_bytes * g->job->threads;
 }
 
+/* A task's part of C. The last `loose` of its columns are not taken as vectors. */
+typedef struct {
+    gemm_place place;
+    int64_t row, rows, column, columns, loose;
+    real *packed;
+} block;
+
+static void pack_block(const blocking *b, const block *k) {
+    const gemm *g = b->g;
+    for (int64_t done = 0; done < k->columns; done += PANEL)
+        g->pack(g, k->place.b, k->column + done, dg_min(PANEL, k->columns - done),
+                k->packed + done * g->depth);
+    const int64_t whole = k->columns - k->loose;
+    transpose(k->packed + whole / PANEL * PANEL * g->depth + whole % PANEL, PANEL, g->depth, k->loose,
+              k->packed + b->block_columns * g->depth, g->depth);
+}
+
+static void compute_block(const blocking *b, const block *k) {
+    const gemm *g = b->g;
+    const int64_t width = g->job->width, whole = k->columns - k->loose;
+    const int64_t out_row = k->place.row + (g->transposed ? k->column : k->row);
+    const int64_t out_column = k->place.column + (g->transposed ? k->row : k->column);
+    const int64_t out_rows = g->transposed ? k->columns : k->rows;
+    const int64_t out_columns = g->transposed ? k->rows : k->columns;
+    const int64_t offset = (out_row * width + out_column) * REAL_BYTES;
+    real *out = (real *)(b->call->output + offset), *staged = k->packed + b->packed_size;
+    const real *a = k->place.a + k->row * g->a_row_stride;
+
+    const char *residual = b->call->epilogue ? dg_chain_companion(b->call->epilogue) : NULL;
+    lookahead later = {.output = (const char *)out,
+                       .input = residual ? residual + offset : NULL,
+                       .rows = out_rows,
+                       .row_bytes = out_columns * REAL_BYTES,
+                       .row_stride = width * REAL_BYTES,
+                       .lines_per_tile = 1 + STRIP * PANEL * REAL_BYTES / DG_ALIGNMENT};
+    if (whole > 0)
+        multiply(&(product){
+            .rows = k->rows,
+            .columns = g->transposed ? dg_round_up(whole, LANES) : whole,
+            .depth = g->depth,
+            .a = a,
+            .a_row_stride = g->a_row_stride,
+            .a_depth_stride = g->a_depth_stride,
+            .b = k->packed,
+            .b_depth_stride = PANEL,
+            .b_panel_stride = g->depth * PANEL,
+            .c = g->transposed ? staged : out,
+            .c_row_stride = g->transposed ? b->block_columns : width,
+            .later = g->transposed || residual ? &later : NULL,
+        });
+    if (g->transposed)
+        transpose(staged, b->block_columns, k->rows, whole, out, width);
+    if (k->loose)
+        take_dots(&(dots){k->packed + b->block_columns * g->depth,
+                          k->loose,
+                          g->depth,
+                          {g->job->output.dtype, (const char *)a, k->rows, g->depth, g->a_row_stride},
+                          out + whole * width,
+                          width});
+    dg_finish_tile(b->call, out_row, out_rows, out_column, out_columns);
+}
+
 static void gemm_task(const void *context, int64_t task, int thread) {
     const blocking *b = context;
     const gemm *g = b->g;
-    const int64_t pass = task / b->row_blocks;
-    const int64_t band = pass / b->column_blocks;
-    const int64_t batch = band / b->bands;
-    const int64_t block = batch * b->column_blocks + pass % b->column_blocks;
-    const int64_t row = (band % b->bands * b->row_blocks + task % b->row_blocks) * BLOCK_ROWS;
-    const int64_t column = pass % b->column_blocks * b->block_columns;
-    const int64_t rows = dg_min(BLOCK_ROWS, g->rows - row);
-    const int64_t columns = dg_min(b->block_columns, g->columns - column);
-    if (rows <= 0)
+    const int64_t pass = task / b->row_blocks, band = pass / b->column_blocks, batch = band / b->bands;
+    int64_t *held = (int64_t *)(b->call->scratch + thread * b->thread_bytes);
+    block k = {.place = g->locate(g, b->call, batch),
+               .row = (band % b->bands * b->row_blocks + task % b->row_blocks) * b->block_rows,
+               .column = pass % b->column_blocks * b->block_columns,
+               .packed = (real *)((char *)held + DG_ALIGNMENT)};
+    k.rows = dg_min(b->block_rows, g->rows - k.row);
+    k.columns = dg_min(b->block_columns, g->columns - k.column);
+    k.loose = g->transposed && k.column + k.columns == g->columns ? loose_columns(g->columns) : 0;
+    if (k.rows <= 0)
         return;
-    const gemm_place place = g->locate(g, b->call, batch);
-
-    char *scratch = b->call->scratch + thread * b->thread_bytes;
-    real *packed = (real *)(scratch + DG_ALIGNMENT);
-    real *staged = (real *)(scratch + DG_ALIGNMENT + b->packed_bytes);
-    if (*(int64_t *)scratch != block) {
-        *(int64_t *)scratch = block;
-        for (int64_t done = 0; done < columns; done += PANEL)
-            g->pack(g, place.b, column + done, dg_min(PANEL, columns - done), packed + done * g->depth);
+    const int64_t wanted = batch * b->column_blocks + pass % b->column_blocks;
+    if (*held != wanted) {
+        *held = wanted;
+        pack_block(b, &k);
     }
-
-    const int64_t width = g->job->width;
-    const int64_t out_row = place.row + (g->transposed ? column : row);
-    const int64_t out_column = place.column + (g->transposed ? row : column);
-    real *out = (real *)b->call->output + out_row * width + out_column;
-    multiply(&(product){
-        .rows = rows,
-        .columns = g->transposed ? dg_round_up(columns, LANES) : columns,
-        .depth = g->depth,
-        .a = place.a + row * g->a_row_stride,
-        .a_row_stride = g->a_row_stride,
-        .a_depth_stride = g->a_depth_stride,
-        .b = packed,
-        .b_depth_stride = PANEL,
-        .b_panel_stride = g->depth * PANEL,
-        .c = g->transposed ? staged : out,
-        .c_row_stride = g->transposed ? b->block_columns : width,
-    });
-    if (g->transposed) {
-        transpose(staged, b->block_columns, rows, columns, out, width);
-        dg_finish_tile(b->call, out_row, columns, out_column, rows);
-        return;
-    }
-    dg_finish_tile(b->call, out_row, rows, out_column, columns);
+    compute_block(b, &k);
 }
 
 void run_gemm(const gemm *g, const dg_call *call) {

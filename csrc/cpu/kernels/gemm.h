@@ -16,7 +16,7 @@ struct gemm {
     const dg_job *job;
     int64_t batches, rows, columns, depth;
     int64_t a_row_stride, a_depth_stride;
-    bool transposed; /* the output holds C's transpose */
+    bool transposed; /* the output holds C's transpose, and A's rows are contiguous */
     gemm_place (*locate)(const gemm *g, const dg_call *call, int64_t batch);
     /* Fills panel[depth][PANEL] with `count` columns of B from `column` on, and zeros beyond them. */
     void (*pack)(const gemm *g, const real *b, int64_t column, int64_t count, real *panel);
@@ -30,14 +30,21 @@ void run_gemm(const gemm *g, const dg_call *call);
 
 /* Threads for this many multiply-adds. */
 static inline int threads_for_product(double multiply_adds) {
-    return dg_threads_for(multiply_adds / PANEL);
+    return dg_threads_for(multiply_adds / 16);
+}
+
+/* How many of a transposed product's columns are past the last whole vector, and so few that dot products are
+ * quicker than a vector for them. */
+static inline int64_t loose_columns(int64_t columns) {
+    return columns > LANES && columns % LANES <= LANES / 3 ? columns % LANES : 0;
 }
 
 /* Whether a product of [m, k] activations and [n, k] weights is quicker as its transpose. That packs the
  * activations in place of the weights, but has to transpose the result. Costs are in cycles. */
 static inline bool quicker_transposed(int64_t m, int64_t n, int64_t k) {
     const double plain = (double)k * ((double)m * (double)dg_round_up(n, LANES) / PANEL + 0.8 * (double)n);
-    const double turned = (double)k * ((double)n * (double)dg_round_up(m, LANES) / PANEL + 0.6 * (double)m);
+    const int64_t lanes = loose_columns(m) ? m + loose_columns(m) : dg_round_up(m, LANES);
+    const double turned = (double)k * ((double)n * (double)lanes / PANEL + 0.6 * (double)m);
     return turned + 0.5 * (double)m * (double)n < plain;
 }
 

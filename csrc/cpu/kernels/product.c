@@ -42,10 +42,26 @@ typedef struct {
     int64_t pace;
 } strip;
 
+static void look_ahead(lookahead *l) {
+    for (int64_t line = 0; line < l->lines_per_tile && l->rows > 0; line++) {
+        __builtin_prefetch(l->output + l->done, 1, 2);
+        if (l->input)
+            __builtin_prefetch(l->input + l->done, 0, 2);
+        if ((l->done += DG_ALIGNMENT) >= l->row_bytes) {
+            l->done = 0;
+            l->rows--;
+            l->output += l->row_stride;
+            l->input = l->input ? l->input + l->row_stride : NULL;
+        }
+    }
+}
+
 /* `rows` and `vectors` are constants. */
 DG_INLINE void multiply_tile(int rows, int vectors, int64_t lanes, const product *p, strip s, const real *b) {
     const int64_t a_step = p->a_depth_stride;
     const int64_t b_step = p->b_depth_stride;
+    if (p->later)
+        look_ahead(p->later);
     const real *a[STRIP];
     DG_UNROLL
     for (int i = 0; i < rows; i++)

@@ -10,6 +10,14 @@
 /* Twelve accumulators, two vectors of B and one of A fill sixteen registers. */
 enum { STRIP = 6, PANEL = 2 * LANES };
 
+/* Rows of an output and, unless it is NULL, of an input that lies alike. Both are needed after the product.
+ * A few of their cache lines are fetched before each tile, since many at once would stall it. */
+typedef struct {
+    const char *output, *input;
+    int64_t rows, row_bytes, row_stride;
+    int64_t lines_per_tile, done; /* the latter in bytes, of the first row */
+} lookahead;
+
 typedef struct {
     int64_t rows;
     int64_t columns; /* B is read up to the next multiple of LANES */
@@ -24,6 +32,7 @@ typedef struct {
     /* Memory that the caller needs next, which is fetched meanwhile. Without it, that is A's next strip. */
     const void *next;
     int64_t next_bytes;
+    lookahead *later; /* may be NULL */
 } product;
 
 #define multiply DG_KERNEL(multiply)

@@ -24,7 +24,8 @@ enum {
     SKEW = DG_ALIGNMENT / sizeof(real),
     U_PLANE = CHUNK * PANEL + SKEW,
     U_CHUNK = POINTS * U_PLANE,
-    PACKED = 9 * CHUNK * PANEL,
+    PACKED_CHANNELS = 16, /* few enough for L1 */
+    PACKED = 9 * PACKED_CHANNELS * PANEL,
 };
 
 /* U is [panel][chunk][point][CHUNK][PANEL], V is [chunk][point][tile][CHUNK], and M is [point][tile][PANEL].
@@ -167,10 +168,9 @@ static piece piece_at(const plan *p, int64_t panel, int64_t chunk) {
                    dg_min(PANEL, p->s.filters - panel * PANEL), dg_min(CHUNK, p->s.channels - chunk * CHUNK)};
 }
 
-/* Through packed[channel][tap][PANEL] to u[point][channel][PANEL]. */
-static void make_u(const plan *p, piece weights, real *packed, real *u) {
-    pack_panel(weights.first, 1, p->s.channels * 9, weights.channels * 9, weights.filters, packed);
-    for (int64_t at = 0; at < weights.channels * PANEL; at += LANES) {
+/* From packed[channel][tap][PANEL] to u[point][channel][PANEL]. */
+DG_INLINE void transform_filters(const real *packed, int64_t channels, real *u) {
+    for (int64_t at = 0; at < channels * PANEL; at += LANES) {
         const real *g = packed + at / PANEL * 9 * PANEL + at % PANEL;
         vec columns[3][6];
         DG_UNROLL
@@ -185,6 +185,14 @@ static void make_u(const plan *p, piece weights, real *packed, real *u) {
             for (int64_t j = 0; j < 6; j++)
                 store(u + (i * 6 + j) * U_PLANE + at, row[j]);
         }
+    }
+}
+
+static void make_u(const plan *p, piece weights, real *packed, real *u) {
+    for (int64_t c = 0; c < weights.channels; c += PACKED_CHANNELS) {
+        const int64_t channels = dg_min(PACKED_CHANNELS, weights.channels - c);
+        pack_panel(weights.first + c * 9, 1, p->s.channels * 9, channels * 9, weights.filters, packed);
+        transform_filters(packed, channels, u + c * PANEL);
     }
 }
 
