@@ -3,9 +3,7 @@
 #include "cpu/kernels/conv.h"
 #include "cpu/kernels/transpose.h"
 
-/* Sums that hide each other's latency: of pixels, which also share each load of a weight, or at the image's
- * edges of vectors of channels. */
-enum { SUMS = 4 };
+enum { PIXELS = 7, WIDEST_SLIDING = 7, VECTORS = 4 };
 
 int64_t depthwise_scratch_bytes(const dg_job *job) {
     return job->threads * scratch_for(dg_numel(&job->inputs[1]));
@@ -18,38 +16,84 @@ typedef struct {
     int64_t channels, kernel_width, width, stride, dilation;
 } window;
 
-/* `pixels` and `vectors` are constants. More than one pixel only if all their taps lie inside the image. */
-DG_INLINE void filter_pixels(int pixels, int vectors, const window *w, int64_t left, real *out) {
-    int64_t first = 0;
-    int64_t end = w->kernel_width;
-    while (pixels == 1 && first < end && left + first * w->dilation < 0)
-        first++;
-    while (pixels == 1 && first < end && left + (end - 1) * w->dilation >= w->width)
-        end--;
+/* Up to PIXELS pixels side by side, so that each input is loaded once for all its taps. `taps` and `stride`
+ * are constants. */
+DG_INLINE void slide(int taps, int stride, const window *w, int64_t left, int64_t pixels, real *out) {
     const int64_t channels = w->channels;
-    const int64_t run = (int64_t)vectors * LANES;
-    const int64_t weight_step = pixels > 1 ? 0 : LANES;
-    const int64_t input_step = pixels > 1 ? w->stride * channels : LANES;
-    const int64_t tap_stride = w->dilation * channels;
-    for (int64_t next = 0; next < channels; next += run) {
-        const int64_t c = dg_min(next, channels - run); /* the last run overlaps the one before */
-        vec sums[SUMS];
+    const uint64_t width = (uint64_t)w->width;
+    for (int64_t next = 0; next < channels; next += LANES) {
+        const int64_t c = dg_min(next, channels - LANES); /* the last vector overlaps the one before */
+        vec sums[PIXELS];
         DG_UNROLL
-        for (int p = 0; p < pixels * vectors; p++)
+        for (int p = 0; p < PIXELS; p++)
             sums[p] = splat(0);
         for (int64_t i = 0; i < w->rows; i++) {
-            const real *input = w->input + i * w->row_stride + left * channels + first * tap_stride + c;
-            const real *weights = w->weights + (i * w->kernel_width + first) * channels + c;
-            for (int64_t j = first; j < end; j++, input += tap_stride, weights += channels) {
+            const real *input = w->input + i * w->row_stride + left * channels + c;
+            vec weights[WIDEST_SLIDING];
+            DG_UNROLL
+            for (int j = 0; j < taps; j++)
+                weights[j] = load(w->weights + (i * taps + j) * channels + c);
+            DG_UNROLL
+            for (int x = 0; x < (PIXELS - 1) * stride + taps; x++, input += channels) {
+                if ((uint64_t)(left + x) >= width)
+                    continue;
+                const vec value = load(input);
                 DG_UNROLL
-                for (int p = 0; p < pixels * vectors; p++)
-                    sums[p] += load(weights + p * weight_step) * load(input + p * input_step);
+                for (int p = 0; p < PIXELS; p++)
+                    if (x - p * stride >= 0 && x - p * stride < taps)
+                        sums[p] += weights[x - p * stride] * value;
             }
         }
         DG_UNROLL
-        for (int p = 0; p < pixels * vectors; p++)
-            store(out + p * (pixels > 1 ? channels : LANES) + c, sums[p]);
+        for (int p = 0; p < PIXELS; p++)
+            if (p < pixels)
+                store(out + p * channels + c, sums[p]);
     }
+}
+
+/* One pixel, for any kernel. `vectors` is a constant: several hide the latency of each other's sums. */
+DG_INLINE void filter_pixel(int vectors, const window *w, int64_t left, real *out) {
+    const int64_t channels = w->channels, run = (int64_t)vectors * LANES;
+    const int64_t first = left < 0 ? dg_ceil_div(-left, w->dilation) : 0;
+    const int64_t end = dg_min(w->kernel_width, dg_ceil_div(w->width - left, w->dilation));
+    for (int64_t next = 0; next < channels; next += run) {
+        const int64_t c = dg_min(next, channels - run);
+        vec sums[VECTORS];
+        DG_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[v] = splat(0);
+        for (int64_t i = 0; i < w->rows; i++) {
+            for (int64_t j = first; j < end; j++) {
+                const real *input = w->input + i * w->row_stride + (left + j * w->dilation) * channels + c;
+                const real *weights = w->weights + (i * w->kernel_width + j) * channels + c;
+                DG_UNROLL
+                for (int64_t v = 0; v < vectors; v++)
+                    sums[v] += load(weights + v * LANES) * load(input + v * LANES);
+            }
+        }
+        DG_UNROLL
+        for (int64_t v = 0; v < vectors; v++)
+            store(out + c + v * LANES, sums[v]);
+    }
+}
+
+/* Returns how many of the `pixels` it has done. */
+static int64_t filter_some(const window *w, int64_t left, int64_t pixels, real *out) {
+#define SLIDE_IF(taps, step)                                                    \
+    if (w->kernel_width == (taps) && w->stride == (step) && w->dilation == 1) { \
+        slide(taps, step, w, left, pixels, out);                                \
+        return PIXELS;                                                          \
+    }
+    SLIDE_IF(3, 1)
+    SLIDE_IF(3, 2)
+    SLIDE_IF(5, 1)
+    SLIDE_IF(5, 2)
+    SLIDE_IF(7, 1)
+    if (w->channels >= (int64_t)VECTORS * LANES)
+        filter_pixel(VECTORS, w, left, out);
+    else
+        filter_pixel(1, w, left, out);
+    return 1;
 }
 
 typedef struct {
@@ -87,21 +131,9 @@ static void filter_row(const void *context, int64_t row, int thread) {
         .stride = attrs->stride[1],
         .dilation = attrs->dilation[1],
     };
-    const int64_t reach = (SUMS - 1) * w.stride + (w.kernel_width - 1) * w.dilation;
-    for (int64_t x = 0; x < s.out_width;) {
-        const int64_t left = x * w.stride - attrs->padding[1];
-        real *out = (real *)call->output + (row * s.out_width + x) * s.channels;
-        if (left >= 0 && left + reach < s.width) {
-            filter_pixels(SUMS, 1, &w, left, out);
-            x += SUMS;
-            continue;
-        }
-        if (s.channels >= (int64_t)SUMS * LANES)
-            filter_pixels(1, SUMS, &w, left, out);
-        else
-            filter_pixels(1, 1, &w, left, out);
-        x++;
-    }
+    real *out = (real *)call->output + row * s.out_width * s.channels;
+    for (int64_t x = 0; x < s.out_width;)
+        x += filter_some(&w, x * w.stride - attrs->padding[1], s.out_width - x, out + x * s.channels);
     dg_finish_tile(call, row * s.out_width, s.out_width, 0, s.channels);
 }
 

@@ -36,7 +36,7 @@ typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(siz
 typedef __typeof__((vec){0} < (vec){0}) vec_mask;
 
 /* Arrays of vectors stay in registers only if every loop over them is fully unrolled. */
-#define DG_UNROLL _Pragma("GCC unroll 16")
+#define DG_UNROLL _Pragma("GCC unroll 20")
 /* The iterations are independent, so the compiler need not check the arrays for overlap. */
 #define DG_SIMD _Pragma("omp simd")
 
