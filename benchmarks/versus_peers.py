@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -23,6 +24,7 @@ from pathlib import Path
 
 import limits
 import numpy as np
+import other_families
 import peers
 import torch
 import workloads
@@ -32,6 +34,7 @@ import dsgraph as dg
 from dsgraph._capture.wrapper import wrapper_of
 
 TOLERANCE = 1e-3
+BUILDERS = workloads.BUILDERS | other_families.BUILDERS
 
 
 @dataclass
@@ -109,9 +112,10 @@ def share_of_limit(
 
 @torch.no_grad()
 def compare(name: str, options: argparse.Namespace) -> Comparison:
+    print(f"{name}...", file=sys.stderr, flush=True)
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
-    workload, comparison, calls = workloads.build(name), Comparison(name), {}
+    workload, comparison, calls = workloads.build(name, BUILDERS), Comparison(name), {}
     dg.Graphed(torch.relu)(torch.ones(1))  # torch imports much on the first use of any mode
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         for contender in ["dsgraph", "eager", *options.peers]:
@@ -197,15 +201,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(workloads.BUILDERS))
+    parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(BUILDERS))
+    parser.add_argument("--others", action="store_true", help="those of other_families.py, for the eleven")
     parser.add_argument("--peers", nargs="*", choices=optional, default=optional, help="besides eager")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--chart", metavar="FILE")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(workloads.BUILDERS):
+    if unknown := set(options.names) - set(BUILDERS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    names, contenders = options.names or list(workloads.BUILDERS), ["dsgraph", "eager", *options.peers]
+    names = options.names or list((other_families if options.others else workloads).BUILDERS)
+    contenders = ["dsgraph", "eager", *options.peers]
     print(
         f"torch {torch.__version__}, float32, {options.threads} threads, {options.rounds} rounds", flush=True
     )

@@ -169,9 +169,9 @@ BUILDERS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def build(name: str) -> Workload:
+def build(name: str, builders: dict[str, Callable[[], Workload]] = BUILDERS) -> Workload:
     torch.manual_seed(0)
-    workload = BUILDERS[name]()
+    workload = builders[name]()
     workload.module.eval()
     return workload
 

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+from op_cases import PUBLIC_UNARY
+
+from dsgraph._torch.lowering.rules import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,7 +19,8 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name):
+def test_an_example_runs(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "example"})
 
 
@@ -30,3 +34,9 @@ def test_its_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_ops_page_names_each_op_that_has_a_rule():
+    section = (ROOT / "docs" / "ops.md").read_text().partition("| Unary |")[2].partition("\n\n")[0]
+    named = " ".join(re.findall(r"`(.*?)`", section)).split()
+    assert {*named, *PUBLIC_UNARY} == {name.partition(".")[0] for name in RULES}

@@ -1,19 +1,22 @@
+"""The package as a whole: what it loads, what it exports, and how its sources depend on each other."""
+
+import inspect
+import re
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import dsgraph as dg
+from dsgraph import _C
+
+ROOT = Path(__file__).parents[1]
 
 
 def run_python(*arguments):
     return subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, check=True, timeout=120
     ).stdout
-
-
-def test_the_main_job():
-    output = run_python("-m", "dsgraph")
-    assert "held outputs equal eager's" in output
-    assert [line.split()[0] for line in output.splitlines() if "ms per call" in line] == ["eager", "graphed"]
 
 
 def test_torch_is_never_loaded_and_may_come_later():
@@ -31,3 +34,88 @@ print(graphed(graphed(torch.ones(1))).item(), dg.stats(graphed).replays, "torch.
 def test_the_private_core_is_not_exported():
     assert {"Graphed", "Tensor", "exp", "float32", "nn", "stats"} <= set(dg.__all__)
     assert not any(hasattr(dg, name) for name in ("Recording", "apply", "as_strided", "cast"))
+
+
+def entry(name, value):
+    """Its name, and its parameters without their annotations."""
+    if not callable(value) or value is dg.Graph:  # only `trace` makes those
+        return name
+    try:
+        signature = inspect.signature(value)
+    except ValueError:
+        assert inspect.isclass(value), f"{name} has no signature"
+        return name
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def public_entries(prefix, module):
+    for name in sorted(module.__all__):
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_entries(f"{prefix}.{name}", value)
+            continue
+        yield entry(f"{prefix}.{name}", value)
+        if inspect.isclass(value):
+            yield from members(f"{prefix}.{name}", value)
+
+
+def members(prefix, cls):
+    names = {*vars(cls), *getattr(cls, "__annotations__", ())}
+    yield from (entry(f"{prefix}.{n}", getattr(cls, n, None)) for n in sorted(names) if not n.startswith("_"))
+
+
+def public_api():
+    graphed = dg.Graphed(abs)
+    results = {"stats()": dg.stats(graphed), "explain()": dg.explain(graphed)}
+    yield from public_entries("dg", dg)
+    yield from (line for name, result in results.items() for line in members(f"dg.{name}", type(result)))
+
+
+def test_public_names_and_signatures_are_pinned():
+    """A line of public_api.txt is a promise, and never changes. The op table may add names by itself."""
+    pinned, actual = set((ROOT / "tests" / "public_api.txt").read_text().splitlines()), set(public_api())
+    assert pinned - actual == set()
+    added = {line for line in actual - pinned if re.search(r"(\w+?)_?(\(|$)", line)[1] not in _C.op_names()}
+    assert added == set()
+
+
+def test_it_is_typed_and_versioned():
+    folder = Path(dg.__file__).parent
+    assert (folder / "py.typed").exists() and (folder / "_C.pyi").exists()
+    assert dg.__version__ == metadata.version("dsgraph")
+
+
+def test_the_c_types_and_functions_have_docstrings():
+    values = [getattr(dg, name) for name in _C.__all__]
+    values += [getattr(cls, n) for cls in (dg.Tensor, dg.Node) for n in vars(cls) if not n.startswith("_")]
+    assert [value for value in values if not isinstance(value, dg.dtype) and not value.__doc__] == []
+
+
+MAY_INCLUDE = {
+    "core": [],
+    "ops": ["core"],
+    "graph": ["ops", "core"],
+    "autograd": ["graph", "ops", "core"],
+    "cpu": ["ops", "core"],
+    "cuda": ["ops", "core"],
+    "python": ["autograd", "graph", "cpu", "cuda", "ops", "core"],
+}
+
+
+def test_includes_point_one_way():
+    assert {folder.name for folder in (ROOT / "csrc").iterdir()} == set(MAY_INCLUDE)
+    for folder, allowed in MAY_INCLUDE.items():
+        for path in (ROOT / "csrc" / folder).rglob("*.*"):
+            text = path.read_text()
+            assert set(re.findall(r'#include "(\w+)/', text)) <= {folder, *allowed}, path
+            assert folder == "python" or not re.search(r"#include <(Python|numpy/)", text), path
+
+
+def test_only_the_torch_recorder_imports_torch():
+    package = Path(dg.__file__).parent
+    sources = {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
+    users = {
+        path.parts[0] for path, text in sources.items() if re.search(r"^ *(import|from) torch\b", text, re.M)
+    }
+    assert users == {"_torch"}

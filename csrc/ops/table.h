@@ -42,7 +42,7 @@
       MUL(g, gelu_tanh_slope(f))) \
     X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,  dg_relu6(a + 3) * (1 / (T)6), \
       IF(OP(ABS, a), LT, N(3), DIV(g, N(6)), N(0))) \
-    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,  a * (dg_relu6(a + 3) * (1 / (T)6)), \
+    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,  a * dg_relu6(a + 3) * (1 / (T)6), \
       IF(a, LE, N(-3), N(0), IF(a, GE, N(3), g, MUL(g, ADD(DIV(a, N(3)), N(0.5)))))) \
     X(ADD,          "add",          2, ANY,    DG_WIDE_SCALAR, a + b,           g, g) \
     X(SUB,          "sub",          2, NUMBER, DG_WIDE_SCALAR, a - b,           g, NEG(g)) \

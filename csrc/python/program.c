@@ -127,6 +127,38 @@ static PyObject *backwards_method(PyObject *self, PyObject *unused) {
     return training ? PyDict_Values(training->backwards) : PyList_New(0);
 }
 
+static PyObject *describe_node(const dg_node *node) {
+    const int num_links = node->chain ? node->chain->num_links : 0;
+    PyObject *inputs = PyTuple_New(node->num_inputs), *links = PyTuple_New(num_links);
+    bool fine = inputs && links;
+    for (int i = 0; fine && i < node->num_inputs + num_links; i++) {
+        const int link = i - node->num_inputs;
+        PyObject *item = link < 0 ? PyLong_FromLong(node->inputs[i])
+                                  : PyUnicode_FromString(dg_ops[node->chain->links[link].op].name);
+        fine = item && PyTuple_SetItem(link < 0 ? inputs : links, link < 0 ? i : link, item) == 0;
+    }
+    PyObject *row = fine
+                        ? Py_BuildValue("(sOLOON)", dg_ops[node->op].name, inputs,
+                                        (long long)node->attrs.index, links, dg_py.dtypes[node->layout.dtype],
+                                        dg_int_tuple(node->layout.rank, node->layout.shape))
+                        : NULL;
+    Py_XDECREF(inputs);
+    Py_XDECREF(links);
+    return row;
+}
+
+static PyObject *nodes_method(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const dg_graph *graph = &((ProgramObject *)self)->program.graph;
+    PyObject *rows = PyList_New(graph->nodes.count);
+    for (dg_value value = 0; rows && value < graph->nodes.count; value++) {
+        PyObject *row = describe_node(dg_node_at(graph, value));
+        if (!row || PyList_SetItem(rows, value, row) < 0)
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
 static PyObject *steps_method(PyObject *self, PyObject *unused) {
     (void)unused;
     const dg_program *program = &((ProgramObject *)self)->program;
@@ -151,6 +183,8 @@ static PyObject *timing_steps_method(PyObject *unused, PyObject *function) {
 }
 
 static PyMethodDef methods[] = {
+    {"nodes", nodes_method, METH_NOARGS,
+     "nodes($self, /)\n--\n\nFor each: its op, inputs, index, chain's ops, dtype and shape."},
     {"steps", steps_method, METH_NOARGS,
      "steps($self, /)\n--\n\nFor each: its node, FLOPs, bytes, input bytes, and least seconds since this was "
      "last asked."},

@@ -193,8 +193,8 @@ static PyObject *get_transposed(PyObject *self, void *unused) {
 
 static const PyGetSetDef own_properties[] = {
     {.name = "shape", .get = get_shape, .doc = "The sizes, as a tuple."},
-    {.name = "ndim", .get = get_ndim},
-    {.name = "dtype", .get = get_dtype},
+    {.name = "ndim", .get = get_ndim, .doc = "The number of dimensions."},
+    {.name = "dtype", .get = get_dtype, .doc = "The type of its elements."},
     {.name = "device", .get = get_device, .doc = "The device's name."},
     {.name = "data",
      .get = get_data,

@@ -9,9 +9,12 @@ from dsgraph import vision as vision
 from dsgraph._C import *  # noqa: F403 (its __all__ holds the public functions, some made from the op table)
 from dsgraph._control import graph_submodules, reset, stats, unwrap
 from dsgraph._errors import CaptureError, EagerWarning
+from dsgraph._explain import explain
 from dsgraph._trace import Graph, trace
 from dsgraph._vae import DSVAE
 from dsgraph.autograd._mode import no_grad
+
+__version__ = "0.1.0"
 
 __all__ = [
     "DSVAE",
@@ -20,6 +23,7 @@ __all__ = [
     "Graph",
     "autograd",
     "cuda",
+    "explain",
     "graph_submodules",
     "nn",
     "no_grad",

@@ -1,69 +1,127 @@
-"""`python -m dsgraph`: graphs a small autoencoder, checks its outputs against eager's, and times both."""
+"""Will graphing help a model? Checks its replays against eager, times both, and says what got in the way.
+
+The exit status is 1 if a replay differs from eager, and 2 if the model cannot be found.
+"""
 
 import argparse
-import statistics
+import contextlib
+import dataclasses
+import importlib.machinery
+import importlib.util
+import json
 import sys
-import time
 from collections.abc import Callable
-
-import numpy as np
+from pathlib import Path
+from typing import Any
 
 import dsgraph as dg
-from dsgraph import nn
-
-IMAGE_SHAPE = (1, 3, 32, 32)
-HELD_CALLS = 20
-TOLERANCE = 1e-4
-
-
-class Upsample(nn.Module):
-    def forward(self, x: dg.Tensor) -> dg.Tensor:
-        return nn.functional.interpolate(x, scale_factor=2)
+from dsgraph import _demo
+from dsgraph._capture.gradless import without_grad
+from dsgraph._capture.journal import listed, printable
+from dsgraph._capture.submodules import is_module
+from dsgraph._capture.tensors import is_tensor
+from dsgraph._explain.report import megabytes
+from dsgraph._survey import Survey, survey
 
 
-def autoencoder() -> nn.Module:
-    def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-        return nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, stride, padding=1), nn.GroupNorm(4, outputs), nn.SiLU()
+class _UsageError(Exception):
+    pass
+
+
+def _find_factory(where: str) -> Callable[[], Any]:
+    file, _, name = where.rpartition(":")
+    if not file or not name.isidentifier():
+        raise _UsageError(f"expected path/to/file.py:factory, got {where!r}")
+    if not (path := Path(file)).is_file():
+        raise _UsageError(f"there is no file {file!r}")
+    # As when it is run as a script, the file can import its neighbours.
+    sys.path.insert(0, str(path.resolve().parent))
+    loader = importlib.machinery.SourceFileLoader("__dsgraph_model__", file)
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=file))
+    module.__file__, sys.modules[loader.name] = file, module
+    loader.exec_module(module)
+    factory: Callable[[], Any] | None = getattr(module, name, None)
+    if not callable(factory):
+        own = [
+            k for k, v in vars(module).items() if callable(v) and getattr(v, "__module__", "") == loader.name
+        ]
+        raise _UsageError(
+            f"{file!r} has no function {name!r}" + (f"; it has {listed(own, 8)}" if own else "")
         )
+    return factory
 
-    encoder = nn.Sequential(block(3, 16, stride=2), block(16, 32, stride=2), nn.Conv2d(32, 4, 1))
-    decoder = nn.Sequential(
-        block(4, 32), Upsample(), block(32, 16), Upsample(), nn.Conv2d(16, 3, 3, padding=1)
+
+def _moved(value: Any, device: str) -> Any:
+    if is_tensor(value) or is_module(value):
+        return value.to(device)
+    if type(value) in (tuple, list):
+        return type(value)(_moved(item, device) for item in value)
+    return {key: _moved(item, device) for key, item in value.items()} if type(value) is dict else value
+
+
+def _load(where: str | None, device: str | None) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    try:
+        dg.zeros(0, device=device)
+    except (RuntimeError, ValueError) as error:
+        raise _UsageError(str(error)) from None
+    made = _find_factory(where)() if where else _demo.example()
+    if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
+        raise _UsageError(f"{where} has to return (module, args), and returned a {type(made).__name__}")
+    model, given = _moved(tuple(made), device) if device else made
+    if isinstance(given, dict):
+        return model, (), given
+    return model, tuple(given) if isinstance(given, tuple | list) else (given,), {}
+
+
+def _summary(found: Survey) -> str:
+    verdict = {
+        True: f"replays match eager, with dsgraph.{found.wrapper}",
+        False: f"MISMATCH: {found.problem}",
+        None: f"it does not help: {found.problem}",
+    }
+    speed = found.eager_ms / found.graphed_ms
+    rows = {
+        "result": printable(verdict[found.matches]),
+        "eager": f"{found.eager_ms:.4g} ms per call",
+        "graphed": f"{found.graphed_ms:.4g} ms per call ({speed:.2f} times as fast)",
+        "ready in": f"{found.ready_ms:.0f} ms",
+        "memory": f"{megabytes(found.memory_bytes)} of arenas and constants",
+        "foreign": f"{sum(found.foreign_ops.values())} steps",
+        "declines": str(len(found.declines)),
+    }
+    return "\n".join(f"{name:10}{text}" for name, text in rows.items())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m dsgraph", description=__doc__)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="path/to/file.py:factory",
+        help="a function that returns (module, args); without it, a small autoencoder is tried",
     )
-    return nn.Sequential(encoder, decoder).eval()
+    parser.add_argument("--device", help="move the module and the arguments there first, such as cuda")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args()
 
+    def progress(stage: str) -> None:
+        print(f"dsgraph: {printable(stage)}", file=sys.stderr, flush=True)
 
-def milliseconds(function: Callable[[dg.Tensor], object], images: list[dg.Tensor]) -> float:
-    start = time.perf_counter()
-    for image in images:
-        function(image)
-    return (time.perf_counter() - start) * 1e3 / len(images)
-
-
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m dsgraph", description=__doc__).parse_args()
-    np.random.seed(0)
-    model = autoencoder()
-    graphed = dg.Graphed(model, strict=True)
-    images = [dg.tensor(np.random.rand(*IMAGE_SHAPE), dtype=dg.float32) for _ in range(HELD_CALLS)]
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    print(
-        f"An autoencoder with {weights} weights, on {IMAGE_SHAPE} images; "
-        f"{images[0].device}, {dg.get_num_threads()} threads."
-    )
-
-    held = dg.stack([graphed(image) for image in images])
-    difference = abs(held - dg.stack([model(image) for image in images])).amax().item()
-    if not difference <= TOLERANCE:
-        sys.exit(f"The graphed outputs differ from eager's by {difference:.1e}.")
-    print(f"{HELD_CALLS} held outputs equal eager's (largest difference {difference:.1e}).")
-
-    rounds = [(milliseconds(model, images), milliseconds(graphed, images)) for _ in range(15)]
-    eager, replayed = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"eager   {eager:7.3f} ms per call")
-    print(f"graphed {replayed:7.3f} ms per call ({eager / replayed:.1f} times as fast)")
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the model prints is no part of the report
+        try:
+            model, args, kwargs = _load(options.model, options.device)
+        except _UsageError as error:
+            progress(str(error))
+            return 2
+        found, graphed = without_grad(survey, model, args, kwargs, progress)
+        if options.json:
+            text = json.dumps(dataclasses.asdict(found), indent=2)
+        else:
+            profile = (lambda: without_grad(lambda: graphed(*args, **kwargs))) if found.matches else None
+            text = f"{_summary(found)}\n\n{dg.explain(graphed, profile=profile)}"
+    print(text)
+    return int(found.matches is False)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as TF
+from op_cases import PUBLIC_UNARY
 
 import dsgraph as dg
 from dsgraph import _C
@@ -51,10 +52,9 @@ def add(name, function, *shapes, **options):
     CASES[name] = Case(function, shapes, **options)
 
 
-for op in "neg abs round floor ceil exp sin cos tanh sigmoid erf relu".split():
-    add(op, lambda m, x, op=op: getattr(x, op)(), (2, 5))
-for op in "reciprocal log sqrt rsqrt".split():
-    add(op, lambda m, x, op=op: getattr(x, op)(), (2, 5), low=0.5)
+for op, reference in PUBLIC_UNARY.items():
+    takes_any = reference(torch.tensor([-2.0, 0.0])).isfinite().all()
+    add(op, lambda m, x, op=op: getattr(x, op)(), (2, 5), low=-2 if takes_any else 0.5)
 for op in "add sub mul maximum minimum".split():
     add(op, lambda m, a, b, op=op: getattr(a, op)(b), (2, 1, 3), (4, 1))
 for op in "div remainder pow".split():

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 
 import torch
+from op_cases import PUBLIC_UNARY
 
 from dsgraph._torch.shadows import DTYPES
 
@@ -176,11 +177,7 @@ def overloads(names, overload):
 
 # Elementwise
 
-case(
-    """neg abs round floor ceil reciprocal exp log sqrt rsqrt sin cos tanh sigmoid erf relu logical_not
-    bitwise_not isnan max min any all""",
-    lambda: call(tensor()),
-)
+case(" ".join(PUBLIC_UNARY) + " logical_not bitwise_not isnan max min any all", lambda: call(tensor()))
 case("silu hardsigmoid hardswish", lambda: call(real()))
 case("gelu", lambda: call(real(), approximate=one_of("none", "tanh")))
 case("leaky_relu", lambda: call(real(), number()))
@@ -368,6 +365,22 @@ def _group_norm():
     x.layout = one_of("dense", "permuted")  # it takes no others
     sizes = *x.shape[:2], math.prod(x.shape[2:])
     return call(x, *_parameters(x, x.shape[1])[1:], *sizes, one_of(1, 2), one_of(1e-5, 0.5))
+
+
+@case("_weight_norm_interface", sums=True)
+def _weight_norm():
+    x = real(one_of((5, 7), (4, 1, 9), (2, 3, 4, 5)))
+    x.layout, dim = "dense", one_of(0, len(x.shape) - 1)  # torch sends it no others
+    length = like(x, *(size if i == dim else 1 for i, size in enumerate(x.shape)))
+    length.layout = "dense"
+    return call(x, length, dim)
+
+
+@case("roll")
+def _roll():
+    x = tensor()
+    dims = [axis(x) for _ in range(one_of(0, 1, 2, 2))]
+    return call(x, [random.randint(-12, 12) for _ in dims or [0]], dims)
 
 
 case("_softmax", lambda: call(x := real(), axis(x), False))

@@ -92,6 +92,11 @@ ELEMENTWISE = [
     *((f"bitwise_{name}", getattr(torch, f"bitwise_{name}"), 2, BITS, 0) for name in ("and", "or", "xor")),
 ]
 
+PUBLIC_UNARY = {
+    name: reference for name, reference, arity, *_ in ELEMENTWISE if arity == 1 and name in dg.__all__
+}
+"""Their rows also give the cases for their gradients and their lowering rules."""
+
 for name, reference, arity, dtypes, *error in ELEMENTWISE:
     for shape in [(), (0, 3), (3, 2, 7), (70, 1000), *((width,) for width in WIDTHS[1::2])]:
         add(name, applied(name), reference, (shape,) * arity, dtypes, *error, spread=4)

@@ -1,10 +1,18 @@
 """A wrapper whose calls all run under no-grad, so that none declines for the sake of gradients."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from dsgraph import _C
 from dsgraph._capture import torch_support
 from dsgraph._capture.wrapper import Wrapper, make_wrapper
+
+
+def without_grad(function: Callable[..., Any], /, *args: Any) -> Any:
+    """In both libraries."""
+    if torch := torch_support():
+        return torch.without_grad(_C.in_grad_mode, (False, function, *args), {})
+    return _C.in_grad_mode(False, function, *args)
 
 
 class GradlessWrapper(Wrapper):

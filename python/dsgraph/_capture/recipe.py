@@ -15,6 +15,7 @@ import numpy as np
 from dsgraph import _C
 from dsgraph._capture import torch_support
 from dsgraph._capture.gradients import requires_grad
+from dsgraph._capture.paths import declared_slots
 from dsgraph._capture.regions import Regions
 from dsgraph._capture.tensors import TensorKind, is_dense, span
 from dsgraph._errors import Decline
@@ -45,13 +46,6 @@ class Output(NamedTuple):
     tensor: Any
     shown: tuple[Any, Any, int]
     """The shape, strides and offset of the first result in it. The rest may be uninitialised."""
-
-
-def declared_slots(cls: type) -> list[types.MemberDescriptorType]:
-    declared = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
-    return [
-        member for members in declared for member in members if isinstance(member, types.MemberDescriptorType)
-    ]
 
 
 def _dict_base(value: dict[Any, Any]) -> Any:

@@ -26,20 +26,20 @@ class Session:
     def __init__(self, state: _C.Snapshot, call: _C.Snapshot, *, lowers: bool, differentiable: bool) -> None:
         """Unless it `lowers` them, all of torch's ops become foreign steps."""
         self._state, self._call = state, call
-        self._regions = Regions(state, call)
+        self.regions = Regions(state, call)
         self._keeps_grad = differentiable and _C.grad_mode()
-        self._variables = Variables(self._regions, self._keeps_grad)
+        self._variables = Variables(self.regions, self._keeps_grad)
         self._first = FirstDecline()
         self._stored = slots.contents(state)
         self._arrays = arrays.among(call)
         watched = hidden_state.watched_names(with_arrays=bool(self._arrays))
         self._recording = _C.Recording(
-            self._regions.spans(), self._first.note, watched, hidden_state.on_watched_call
+            self.regions.spans(), self._first.note, watched, hidden_state.on_watched_call
         )
         for region, _, _ in self._variables.described():
             self._recording.follow_gradients(region)
         torch = torch_support()
-        self._torch = torch.recorder(self._recording, self._regions, state, call, lowers) if torch else None
+        self._torch = torch.recorder(self._recording, self.regions, state, call, lowers) if torch else None
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the target, once and for real."""
@@ -57,6 +57,9 @@ class Session:
     def lowered_for_gpu(self) -> bool:
         """Whether the program would use our GPU kernels in place of some of torch's."""
         return self._recording.device() != "cpu" and self._torch is not None and self._torch.has_lowered
+
+    def foreign_ops(self) -> list[str]:
+        return [step.op.name for step in self._torch.foreign_steps] if self._torch else []
 
     def rounded_to(self, dtype: _C.dtype) -> bool:
         """Whether some op's result had no more than this precision."""
@@ -103,7 +106,7 @@ class Session:
             own,
             *([self._torch.tensors] if self._torch else []),
         ]
-        recipe = Recipe(self._recording, self._regions, kinds, self._state, self._call, self._keeps_grad)
+        recipe = Recipe(self._recording, self.regions, kinds, self._state, self._call, self._keeps_grad)
         try:
             program = self._finish(recipe, result)
         except Exception:  # not `finally`, which would swallow Ctrl-C
@@ -132,7 +135,7 @@ class Session:
         )
         replay = _C.Replay(
             program,
-            self._regions.sources() + (self._variables.sources() if any(carries) else ()),
+            self.regions.sources() + (self._variables.sources() if any(carries) else ()),
             *recipe.encoded(),
             foreign,
             recipe.flatness,

@@ -6,15 +6,18 @@ import inspect
 import operator
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from dsgraph import _C
 from dsgraph._capture import gradients, slots, torch_support
 from dsgraph._capture.back_off import BackOff
 from dsgraph._capture.hidden_state import check_visible
+from dsgraph._capture.journal import Entry, Journal, Signature
 from dsgraph._capture.session import Session
 from dsgraph._errors import ADVICE, CaptureError, Decline, EagerWarning, Unsettled
 
@@ -90,6 +93,9 @@ class Wrapper(_C.Cache):
 
     def __init__(self, target: Any, options: Options) -> None:
         self.target = target
+        # Not getattr on a module, which may still be empty while it is being unpickled.
+        is_named = issubclass(type(target), type | FunctionType | MethodType | BuiltinFunctionType)
+        self.name = str(getattr(target, "__qualname__", "a method") if is_named else type(target).__name__)
         self.options = options
         self._locks: dict[int, threading.RLock] = {}
         self.reset()
@@ -105,6 +111,7 @@ class Wrapper(_C.Cache):
             self.arenas.clear()
             self.captures = self.replays = self.eager_calls = self.reused = 0
             self._back_off = BackOff(self.options.max_programs)
+            self.journal = Journal(self.name)
             self._slots: slots.Slots = {}
             self._state_hash = 0
             self._declined: dict[bytes, _Verdict] = {}  # for the present generation
@@ -137,6 +144,7 @@ class Wrapper(_C.Cache):
                 generation = (state, old[1])
             else:
                 generation = (state, {})
+                self.journal.note_change(self.target, old[0] if old else state)
                 self._declined = {}
                 self._state_hash = hash(state.key())
             self.generation = generation
@@ -170,7 +178,7 @@ class Wrapper(_C.Cache):
             except Decline as decline:
                 verdict = self._decline(call, decline)
             if session is not None:
-                return self._record(session, state, call, mismatched, function, args, kwargs)
+                return self._record(session, state, call, mismatched, method, args, kwargs)
         if verdict is not None:
             self._report(verdict)
         return self._run_eagerly(verdict.reason if verdict else None, function, args, kwargs)
@@ -229,21 +237,21 @@ class Wrapper(_C.Cache):
         state: _C.Snapshot,
         call: _C.Snapshot,
         mismatched: int,
-        function: Callable[..., Any],
+        method: str | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        captured = False
+        captured, start, signature = False, time.perf_counter(), Signature.of(call, method, args, kwargs)
         try:
-            result = session.run(function, args, kwargs)
+            result = session.run(self.function(method), args, kwargs)
             verdict = None
             try:
                 self._check_settled(state)
-                on_failed_capture = functools.partial(
-                    _report_failed_capture, self._name(), self.options.strict
-                )
+                on_failed_capture = functools.partial(_report_failed_capture, self.name, self.options.strict)
                 replay = session.build(result, self.arenas, self.options.max_bytes, on_failed_capture)
-                self._keep(state, call.key(), replay, mismatched)
+                seconds = time.perf_counter() - start
+                entry = Entry(signature, seconds, session.foreign_ops(), session.regions.sources())
+                self._keep(state, call.key(), replay, mismatched, entry)
                 captured = True
             except Unsettled as decline:
                 verdict = self._count_unsettled(state, call, _Verdict.of(decline, call))
@@ -288,7 +296,7 @@ class Wrapper(_C.Cache):
             unsettled.retry_at = self.clock + (FIRST_RETRY << (unsettled.calls - SETTLING_CALLS - 1))
         return unsettled.verdict
 
-    def _keep(self, state: _C.Snapshot, key: bytes, replay: _C.Replay, mismatched: int) -> None:
+    def _keep(self, state: _C.Snapshot, key: bytes, replay: _C.Replay, mismatched: int, entry: Entry) -> None:
         with self._lock:
             generation = self.generation
             if generation is None or generation[0].key() != state.key():
@@ -297,6 +305,7 @@ class Wrapper(_C.Cache):
             if len(programs.get(key, ())) > mismatched:
                 return  # another thread has just recorded it, and a copy would use up a variant
             replay.last_used = self.clock
+            self.journal.note_capture(replay, entry, state, key, is_variant=key in programs)
             programs[key] = (*programs.get(key, ()), replay)
             self._unsettled.pop(key, None)
             self._evict(programs, replay)
@@ -311,15 +320,16 @@ class Wrapper(_C.Cache):
             constants = constant_bytes + replay.program.constant_bytes
             if kept < self.options.max_programs and arena + constants <= self.options.max_bytes:
                 kept, arena_bytes, constant_bytes = kept + 1, arena, constants
-            elif others := tuple(other for other in programs[key] if other is not replay):
+                continue
+            self.journal.note_eviction(
+                replay, "max_bytes" if kept < self.options.max_programs else "max_programs"
+            )
+            if others := tuple(other for other in programs[key] if other is not replay):
                 programs[key] = others
             else:
                 del programs[key]
         if any(arena.numel() > arena_bytes for arena in list(self.arenas)):
             self.arenas.clear()
-
-    def _name(self) -> str:
-        return str(getattr(self.target, "__qualname__", type(self.target).__name__))
 
     def _report(self, verdict: _Verdict) -> None:
         self.report(verdict.reason, verdict.cause, verdict.place)
@@ -333,7 +343,7 @@ class Wrapper(_C.Cache):
         _note(self.declines, (cause, place), reason)
         if self._expects(reason):
             return
-        name, why = self._name(), f"{cause} ({place}). {ADVICE[reason]}"
+        name, why = self.name, f"{cause} ({place}). {ADVICE[reason]}"
         if self.options.strict:
             raise CaptureError(f"cannot replay {name}: {why}", reason)
         if is_new:

@@ -76,6 +76,16 @@ class TorchSupport:
             torch._C._set_grad_enabled(has_grad)
 
     @staticmethod
+    def modes() -> dict[str, object]:
+        """The switches that are most often why a call needs another program."""
+        return {
+            "torch's grad mode": torch.is_grad_enabled(),
+            "inference mode": torch.is_inference_mode_enabled(),
+            "the default dtype": torch.get_default_dtype(),
+            "autocast": any(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
+        }
+
+    @staticmethod
     def global_state() -> tuple[Any, ...]:
         """Guarded along with every target."""
         return hooks.global_hooks(), torch.default_generator

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsgraph import _C
-from dsgraph._torch import gpu
+from dsgraph._torch import collectives, gpu
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
 from dsgraph._torch.shadows import as_torch, shared
 
@@ -117,9 +117,10 @@ class ForeignStep:
             (_Input, _GivenGenerator),
             lambda x: next(supply if type(x) is _Input else generators),
         )
+        if collectives.is_blocking(self.op, args, kwargs):
+            collectives.check_group(self.op, args, kwargs)
         with torch._C._DisableAutocast():  # the recording already holds its casts
-            result = self.op.overload(*args, **kwargs)
-        result = result[0] if self.op.is_gpu_attention else result
+            result = self.op.settled(args, kwargs, self.op.overload(*args, **kwargs))
         if not self._is_as_recorded(result):
             return False
         values = [*(inputs[position] for position in self.written_positions), *self.new_tensors(result)]

@@ -16,7 +16,7 @@ import torch
 from dsgraph import _C
 from dsgraph._capture.regions import Regions
 from dsgraph._errors import Decline
-from dsgraph._torch import gpu, lowering, refusals
+from dsgraph._torch import collectives, gpu, lowering, refusals
 from dsgraph._torch.cell_anchors import cell_anchor_storages
 from dsgraph._torch.foreign import ForeignStep
 from dsgraph._torch.modes import watching
@@ -111,11 +111,12 @@ class TorchRecorder:
             # A dispatch mode runs with these keys off, and kernels would then ignore a lazy conj or neg.
             with _excluding(_KEYS.Conjugate, False), _excluding(_KEYS.Negative, False):
                 result = _C.unrecorded(op.overload, *args, **kwargs)
+            settled = op.settled(args, kwargs, result)
         except BaseException:
             # The target may catch this and carry on, along a path that other values would not take.
             self.give_up("unsupported", f"{op.name} failed on the values that it was given")
             raise
-        self._attempt(self._record, op, args, kwargs, result[0] if op.is_gpu_attention else result, watched)
+        self._attempt(self._record, op, args, kwargs, settled, watched)
         return result
 
     def _record(
@@ -132,6 +133,7 @@ class TorchRecorder:
             return self._check(args[0])
         if op.name.startswith("profiler::"):
             return None
+        collectives.check_supported(op, args, kwargs)
         inputs, written, results = tensors_in((args, kwargs)), op.written(args, kwargs), tensors_in(result)
         for tensor in results:
             self.tensors.admit(tensor)

@@ -6,6 +6,7 @@ import torch
 
 from dsgraph import _C
 from dsgraph._errors import Decline
+from dsgraph._torch import collectives
 from dsgraph._torch.schema import Op, leaves, mapped, tensors_in
 from dsgraph._torch.shadows import Shadows, overlap
 
@@ -66,14 +67,15 @@ class ForeignChecks:
     def check(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], written_positions: list[int]
     ) -> None:
-        if _has_data_dependent_shape(op, args, kwargs):
+        is_collective = collectives.is_blocking(op, args, kwargs)
+        if not is_collective and _has_data_dependent_shape(op, args, kwargs):
             raise Decline("data-dependent", f"the shape of the result of {op.name} depends on data")
         if torch.get_default_dtype() is not self._default_dtype:
             raise Decline("unsupported", "it changes torch's default dtype")
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, torch.Generator) and _identity(leaf) not in self._generators:
                 raise Decline("random", "it uses a generator that is not reachable from it or its arguments")
-            if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage):
+            if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage) and not is_collective:
                 raise Decline("unsupported", f"{op.name} takes a {type(leaf).__name__}")
         # Each written tensor is replayed on a copy, which the op's later work would not see through an alias.
         if len(op.written(args, kwargs)) > 1 or not op.is_aten:

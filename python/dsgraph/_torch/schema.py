@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from dsgraph._torch import collectives
+
 _WRITES_WHEN_TRAINING = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
 _WRITES_SILENTLY = {"batch_norm_update_stats": (1, 2)}
 """Arguments that these ops write without their schemas saying so."""
@@ -39,10 +41,21 @@ class Op:
         """Attention is tagged as random, but is so only with dropout."""
         if torch.Tag.nondeterministic_seeded not in self.tags:
             return False
+        dropout = self.argument("dropout_p", args, kwargs) if self.is_aten else None
+        return dropout is None or bool(dropout)
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its value or its default, or None if the op has no such argument."""
         for position, argument in enumerate(self.overload._schema.arguments):
-            if self.is_aten and argument.name == "dropout_p":
-                return bool(args[position] if position < len(args) else kwargs.get("dropout_p", 0))
-        return True
+            if argument.name == name:
+                return args[position] if position < len(args) else kwargs.get(name, argument.default_value)
+        return None
+
+    def settled(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        """As much of its result as a program uses. A collective's is only what it has written by now."""
+        if collectives.is_blocking(self, args, kwargs):
+            return collectives.wait(result)
+        return result[0] if self.is_gpu_attention else result
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         values = [
@@ -62,6 +75,8 @@ def describe(overload: Any) -> Op:
     written = tuple(
         (i, arg.name) for i, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write
     )
+    if namespace == "c10d" and base.endswith("_"):  # their schemas do not say so
+        written = ((0, schema.arguments[0].name),)
     is_in_place = (
         is_aten and base.endswith("_") and not base.endswith("__") and [i for i, _ in written] == [0]
     )

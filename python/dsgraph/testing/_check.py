@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsgraph import _C
-from dsgraph._capture import torch_support
-from dsgraph._capture.gradless import GradlessWrapper
+from dsgraph._capture.gradless import GradlessWrapper, without_grad
+from dsgraph._capture.paths import walk
 from dsgraph._capture.session import Session
 from dsgraph._capture.wrapper import wrapper_of
+from dsgraph._control import stats
 from dsgraph._errors import CaptureError
 from dsgraph.testing._checkpoint import Checkpoint
 from dsgraph.testing._inputs import Arguments, arguments_for
 from dsgraph.testing._outside import much_later
 from dsgraph.testing._tensors import is_data
-from dsgraph.testing._values import TOLERANCES, Part, Parts, difference, freeze, walk
+from dsgraph.testing._values import TOLERANCES, Part, Parts, difference, freeze
 
 CALLS = 8
 """Enough to settle, to record a program for each variant of the integers, and to replay each."""
@@ -128,42 +128,77 @@ class _Subject:
             self._checkpoint.restore()
 
 
-def _failure(graphed: _Series, eager: _Series, coarsest: float) -> str | None:
+class Finding(NamedTuple):
+    """Why a target fails the check."""
+
+    message: str
+    is_mismatch: bool
+    """Otherwise it only did not replay."""
+
+
+def _mismatch(graphed: _Series, eager: _Series, coarsest: float) -> Finding | None:
     pairs = list(enumerate(zip(graphed.calls, eager.calls, strict=True), 1))
     stages = [(f"in call {n} of {CALLS}", ours.on_return, theirs.on_return) for n, (ours, theirs) in pairs]
     stages += [(f"in call {n}, after later calls", a.at_the_end, b.at_the_end) for n, (a, b) in pairs]
     for when, actual, expected in [*stages, (f"after {CALLS} calls", graphed.state, eager.state)]:
         if found := difference(actual, expected, coarsest):
-            return f"{found[0]} differs from eager's {when}: {found[1]}. {_LIMITS}"
+            return Finding(f"{found[0]} differs from eager's {when}: {found[1]}. {_LIMITS}", True)
     for _, (ours, theirs) in pairs:
         if ours.replayed and theirs.files:
-            return f"the target opens {theirs.files[0]} when it runs eagerly, and a replay does not"
+            return Finding(
+                f"the target opens {theirs.files[0]} when it runs eagerly, and a replay does not", True
+            )
+    return None
+
+
+def _no_replay(graphed: _Series) -> Finding | None:
     telling = [call for call in graphed.calls if call.arguments.are_new] or graphed.calls
     if any(call.replayed and call.error is None for call in telling):
         return None
     if errors := [call.error for call in telling if call.error is not None]:
-        return f"nothing replayed on varied inputs, because the target refused them with {errors[0]!r}"
-    return f"nothing replayed, because each of {CALLS} calls needed a program of its own"
+        return Finding(
+            f"nothing replayed on varied inputs, because the target refused them with {errors[0]!r}", False
+        )
+    return Finding(f"nothing replayed, because each of {CALLS} calls needed a program of its own", False)
 
 
-def _check(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    probe, subject = _Probe.around(target, strict=True), _Subject(target, args, kwargs)
-
+def _calling(graphed: Any) -> Callable[[_Call, bool], None]:
     def replay(call: _Call, may_raise: bool) -> None:
-        before = probe.replays
-        call.run(probe.graphed(), may_raise=may_raise)
-        call.replayed = probe.replays > before
+        before = stats(graphed).replays
+        call.run(graphed, may_raise=may_raise)
+        call.replayed = stats(graphed).replays > before
 
+    return replay
+
+
+def _calling_later(target: Any) -> Callable[[_Call, bool], None]:
     def run_eagerly(call: _Call, may_raise: bool) -> None:
         with much_later() as call.files:
             call.run(target, may_raise=may_raise)
 
+    return run_eagerly
+
+
+def check_whole(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Finding | None:
+    """Of `Graphed(target)`. Like the next, it needs grad mode off."""
+    probe, subject = _Probe.around(target, strict=True), _Subject(target, args, kwargs)
     with subject.inner_wrappers_off():
         try:
-            graphed = subject.series(replay)
+            graphed = subject.series(_calling(probe.graphed()))
         except CaptureError as error:
-            return f"the target does not replay ({error.reason}): {error}"
-        return _failure(graphed, subject.series(run_eagerly), probe.coarsest)
+            return Finding(f"the target does not replay ({error.reason}): {error}", False)
+        return _mismatch(graphed, subject.series(_calling_later(target)), probe.coarsest) or _no_replay(
+            graphed
+        )
+
+
+def check_parts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Finding | None:
+    """Of a model from `graph_submodules`. What runs eagerly there may read the clock and files."""
+    subject = _Subject(model, args, kwargs)
+    graphed = subject.series(_calling(model))
+    with subject.inner_wrappers_off():
+        eager = subject.series(lambda call, may_raise: call.run(model, may_raise=may_raise))
+    return _mismatch(graphed, eager, 0) or _no_replay(graphed)
 
 
 def assert_replay_matches(target: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -177,7 +212,5 @@ def assert_replay_matches(target: Any, /, *args: Any, **kwargs: Any) -> None:
     while type(target) is _C.Graphed:
         wrapper, method = wrapper_of(target)
         target = wrapper.function(method)
-    check = functools.partial(_C.in_grad_mode, False, _check, target, args, kwargs)
-    torch = torch_support()
-    if failure := torch.without_grad(check, (), {}) if torch else check():
-        raise AssertionError(failure)
+    if finding := without_grad(check_whole, target, args, kwargs):
+        raise AssertionError(finding.message)

@@ -16,7 +16,7 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture import torch_support
-from dsgraph._capture.recipe import declared_slots
+from dsgraph._capture.paths import declared_slots
 from dsgraph._capture.tensors import is_tensor
 from dsgraph.testing._tensors import storage_bytes
 

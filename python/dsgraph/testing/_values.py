@@ -1,16 +1,11 @@
-"""Nested values as flat lists of frozen parts, each under the path that leads to it, and how two differ."""
+"""Frozen copies of the parts of nested values, each under the path that leads to it, and how two differ."""
 
-import contextlib
 import enum
-import inspect
 import numbers
-from collections import deque
-from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsgraph._capture.recipe import declared_slots
 from dsgraph.testing._tensors import host_copy, is_data
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -27,37 +22,6 @@ class Part(NamedTuple):
 
 
 Parts = dict[str, Part]
-
-
-def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if inspect.isfunction(value):
-        names = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                names[name] = cell.cell_contents
-        yield from names.items()
-    elif isinstance(value, Mapping):
-        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, tuple | list | deque):
-        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    for name, item in getattr(value, "__dict__", {}).items():
-        if name in ("_modules", "_parameters", "_buffers") and isinstance(item, dict):
-            yield from ((f"{path}.{key}", part) for key, part in item.items())
-        else:
-            yield f"{path}.{name}", item
-    for slot in declared_slots(type(value)):
-        with contextlib.suppress(AttributeError):  # an empty slot
-            yield f"{path}.{slot.__name__}", slot.__get__(value)
-
-
-def walk(path: str, root: Any, entered: Container[int]) -> Iterator[tuple[str, Any]]:
-    """Goes into tuples and, once each, into the objects whose ids are `entered`."""
-    pending, seen = deque([(path, root)]), set()
-    while pending:
-        yield (current := pending.popleft())
-        if isinstance(value := current[1], tuple) or (id(value) in entered and id(value) not in seen):
-            seen.add(id(value))
-            pending.extend(_children(*current))
 
 
 def freeze(value: Any) -> Part:

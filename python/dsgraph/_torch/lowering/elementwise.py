@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, activations and conversions."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -83,8 +84,15 @@ def _power(a: Any, b: Any, *, on_gpu: bool) -> Tensor | None:
     return _binary("pow", a, b)
 
 
-for _name in """neg abs round floor ceil reciprocal exp log sqrt rsqrt sin cos tanh sigmoid erf relu
-    logical_not logical_and logical_or logical_xor bitwise_not maximum minimum""".split():
+def _is_public_unary(name: str) -> bool:
+    return hasattr(_C, name) and len(inspect.signature(getattr(_C, name)).parameters) == 1
+
+
+# Public ops have torch's names, so a new unary one needs nothing here.
+for _name in (
+    *filter(_is_public_unary, _C.op_names()),
+    *"logical_not logical_and logical_or logical_xor bitwise_not maximum minimum".split(),
+):
     rule(_name)(getattr(_C, _name))
 for _name in ("add", "sub"):
     rule(f"{_name}.Tensor {_name}.Scalar", by_device=True)(functools.partial(_add, _name))

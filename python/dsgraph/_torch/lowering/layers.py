@@ -89,6 +89,14 @@ def _group_norm(
     return F.group_norm(x, groups, weight, bias, eps) if x.shape[:2] == (batch, channels) else None
 
 
+@rule("_weight_norm_interface")
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor | None:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    if not others or direction.dtype in F._HALVES:
+        return None
+    return direction * (length / (direction * direction).sum(others, keepdim=True).sqrt())
+
+
 @rule("_softmax")
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (F._widened(x) if half_to_float else x).softmax(dim)

@@ -60,6 +60,17 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return x
 
 
+@rule("roll")
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor | None:
+    if not dims:
+        return None
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        moved = shift % size if size else 0
+        x = _C.cat(x.split([size - moved, moved], dim)[::-1], dim)
+    return x
+
+
 @rule("constant_pad_nd")
 def _pad(x: Tensor, amounts: Sequence[int], value: float = 0) -> Tensor:
     return F.pad(x, amounts, value=value)
