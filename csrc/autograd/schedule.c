@@ -90,7 +90,7 @@ static void put_in_order(planner *p) {
 
 /* Whatever feeds a needed node is needed too, so leaving the others out does not change the order. */
 static void mark_needed(const planner *p, int64_t num_inputs, const dg_edge *inputs) {
-    for (int64_t i = 0; i < num_inputs; i++) {
+    for (int64_t i = 0; inputs && i < num_inputs; i++) {
         entry *input = entry_of(p, inputs[i].node);
         if (input)
             input->needed = true;

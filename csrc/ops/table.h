@@ -18,6 +18,7 @@
     X(ROUND,        "round",        1, NUMBER, 0,           dg_round(a),        ZERO) \
     X(FLOOR,        "floor",        1, NUMBER, 0,           dg_floor(a),        ZERO) \
     X(CEIL,         "ceil",         1, NUMBER, 0,           -dg_floor(-a),      ZERO) \
+    X(SIGN,         "sign",         1, NUMBER, 0,           (T)((a > 0) - (a < 0)), ZERO) \
     X(SQUARE,       "square",       1, FLOAT,  DG_PRIVATE,  a * a,              MUL(g, ADD(a, a))) \
     X(CUBE,         "cube",         1, FLOAT,  DG_PRIVATE,  a * a * a,          MUL(g, MUL(N(3), SQUARE(a)))) \
     X(RECIPROCAL,   "reciprocal",   1, FLOAT,  DG_TO_FLOAT, 1 / a,              NEG(MUL(g, SQUARE(y)))) \

@@ -58,6 +58,7 @@ ELEMENTWISE = [
     ("round", torch.round, 1, NUMBERS, 0),
     ("floor", torch.floor, 1, NUMBERS, 0),
     ("ceil", torch.ceil, 1, NUMBERS, 0),
+    ("sign", torch.sign, 1, NUMBERS, 0),
     ("relu", torch.relu, 1, NUMBERS, 0),
     ("square", torch.square, 1, FLOATS, 1),
     ("cube", lambda x: x**3, 1, FLOATS, 2),

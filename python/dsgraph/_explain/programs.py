@@ -62,7 +62,8 @@ class Kept:
         steps = []
         for position, flops, size, _, seconds in self.replay.program.steps():
             node = self.nodes[position]
-            shapes = (*(self.nodes[i].shape for i in node.inputs[:2]), node.shape)
+            result = next((n for n in self.nodes[position + 1 : position + 2] if n.op == "result"), node)
+            shapes = (*(self.nodes[i].shape for i in node.inputs[:2]), result.shape)
             steps.append(Step(self.number, self.label(node), shapes, flops, size, seconds or None))
         return steps
 
