@@ -12,7 +12,8 @@ import numpy as np
 from dsgraph import _C
 from dsgraph._capture import submodules
 from dsgraph._capture.gradless import GradlessWrapper
-from dsgraph._capture.wrapper import Options, wrapper_of
+from dsgraph._capture.options import Options
+from dsgraph._capture.wrapper import wrapper_of
 from dsgraph.nn import Parameter
 
 

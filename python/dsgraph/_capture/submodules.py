@@ -11,7 +11,8 @@ from typing import Any
 
 from dsgraph import _C
 from dsgraph._capture import gradients, torch_support
-from dsgraph._capture.wrapper import Options, Wrapper, wrapper_of
+from dsgraph._capture.options import Options
+from dsgraph._capture.wrapper import Wrapper, wrapper_of
 from dsgraph._errors import Decline
 from dsgraph.nn import Module
 

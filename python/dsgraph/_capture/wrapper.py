@@ -3,12 +3,11 @@
 import enum
 import functools
 import inspect
-import operator
 import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
@@ -18,11 +17,10 @@ from dsgraph._capture import gradients, slots, torch_support
 from dsgraph._capture.back_off import BackOff
 from dsgraph._capture.hidden_state import check_visible
 from dsgraph._capture.journal import Entry, Journal, Signature
+from dsgraph._capture.options import NOT_FOR_TORCH, Graphed, Options
 from dsgraph._capture.session import Session
 from dsgraph._errors import ADVICE, CaptureError, Decline, EagerWarning, Unsettled
 
-DEFAULT_MAX_PROGRAMS = 64
-DEFAULT_MAX_BYTES = 4 << 30
 MOST_VARIANTS = 4
 """Programs per signature, which differ in the values that the target read on the host."""
 SETTLING_CALLS = 2
@@ -30,8 +28,6 @@ FIRST_RETRY = 64
 """Calls after which a target that kept changing its state is tried again. It doubles each time."""
 MOST_NOTES = 1024
 """Signatures that a wrapper remembers something about, apart from those with programs."""
-
-_NOT_FOR_TORCH = "Graphed: differentiable=True is for dsgraph tensors and modules, and not for torch's"
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
@@ -45,16 +41,6 @@ class Miss(enum.IntEnum):
     MISMATCHED = 1
     FAILED = 2
     NESTED = 3
-
-
-@dataclass(frozen=True)
-class Options:
-    methods: tuple[str, ...]
-    strict: bool
-    enabled: bool
-    max_programs: int
-    max_bytes: int
-    differentiable: bool
 
 
 @dataclass(frozen=True)
@@ -219,7 +205,7 @@ class Wrapper(_C.Cache):
             self._check_inference(state, call)
         if torch := torch_support():
             if self.options.differentiable and any(torch.is_tensor(tensor) for tensor, *_ in call.tensors()):
-                raise TypeError(_NOT_FOR_TORCH)
+                raise TypeError(NOT_FOR_TORCH)
             torch.check_gradients(state, call)
 
     def _admits(self, key: bytes, *, wary: bool = False) -> bool:
@@ -377,40 +363,8 @@ def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> N
         )
 
 
-def _limit(name: str, value: int | None, default: int) -> int:
-    if value is not None and operator.index(value) < 1:
-        raise ValueError(f"Graphed: {name} must be at least 1, got {value}")
-    return default if value is None else operator.index(value)
-
-
-def Graphed(
-    target: Any,
-    *,
-    methods: Iterable[str] = (),
-    differentiable: bool = False,
-    strict: bool = False,
-    enabled: bool = True,
-    max_programs: int | None = None,
-    max_bytes: int | None = None,
-) -> Wrapper:
-    """The C type's constructor. It bears the type's name because Python puts that in argument errors."""
-    names = (methods,) if isinstance(methods, str) else tuple(methods)
-    for name in names:
-        if not callable(getattr(target, name)):
-            raise TypeError(f"Graphed: {name!r} is not a method of {type(target).__name__}")
-    if not callable(target) and not names:
-        raise TypeError(f"Graphed: expected a module or a function, got {type(target).__name__}")
-    if differentiable and (torch := torch_support()) and torch.is_module(getattr(target, "__self__", target)):
-        raise TypeError(_NOT_FOR_TORCH)
-    limits = (
-        _limit("max_programs", max_programs, DEFAULT_MAX_PROGRAMS),
-        _limit("max_bytes", max_bytes, DEFAULT_MAX_BYTES),
-    )
-    return Wrapper(target, Options(names, bool(strict), bool(enabled), *limits, bool(differentiable)))
-
-
 def make_wrapper(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Wrapper:
-    return Graphed(*args, **(kwargs or {}))
+    return Wrapper(*Graphed(*args, **(kwargs or {})))
 
 
 def wrapper_of(graphed: _C.Graphed) -> tuple[Wrapper, str | None]:
