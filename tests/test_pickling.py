@@ -48,6 +48,16 @@ def test_the_first_format():
     assert dg.stats(graphed).replays == 1
 
 
+def test_the_first_format_of_an_autoencoder_and_of_a_model_in_parts():
+    """Written once, by version 0.1. Never regenerate it."""
+    vae, model = pickle.loads((STORED / "pipelines-0.1.pickle").read_bytes())
+    x = dg.tensor([-1.0, 2.0], requires_grad=True)
+    decoded = [vae.decode(x) for _ in range(2)]
+    assert [(y.tolist(), y.requires_grad) for y in decoded] == [([0, 2], False)] * 2
+    assert [model(x.detach()).tolist() for _ in range(2)] == [[0, 2]] * 2
+    assert dg.stats(vae).replays == dg.stats(model).replays == 1
+
+
 def test_damaged_data_is_refused():
     load, (*form, data, requires_grad), _ = dg.ones(3).__reduce__()
     with pytest.raises(ValueError, match="11 bytes"):

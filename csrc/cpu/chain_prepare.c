@@ -155,6 +155,14 @@ static bool feeds_next_sum(const dg_chain *chain, int i) {
            count_uses(chain, value) == 1;
 }
 
+/* Whether link `i` is a float that only the next link uses, and that one is cheap enough to join it. */
+static bool feeds_cheap_op(const dg_chain *chain, int i) {
+    const dg_link *next = &chain->links[i + 1];
+    const int value = chain->num_inputs + i;
+    return i + 1 < chain->num_links && (dg_ops[next->op].flags & DG_CHEAP) && next->dtype == DG_FLOAT32 &&
+           next->args[0] == value && count_uses(chain, value) == 1;
+}
+
 static void emit_chain(planner *p, const dg_chain *chain) {
     int slots[DG_MAX_CHAIN_INPUTS + DG_MAX_LINKS] = {0};
     dg_dtype dtypes[DG_MAX_CHAIN_INPUTS + DG_MAX_LINKS] = {0};
@@ -174,8 +182,8 @@ static void emit_chain(planner *p, const dg_chain *chain) {
         if (feeds_next_sum(chain, i)) {
             const uint8_t *terms = chain->links[i + 1].args;
             link.args[arity++] = terms[terms[0] == chain->num_inputs + i];
-            loop = p->loops->multiply_add;
             i++;
+            loop = p->loops->scaled[feeds_cheap_op(chain, i) ? chain->links[++i].op : DG_OP_CAST];
         }
         int sources[3] = {0};
         for (int j = 0; j < 3; j++)

@@ -20,7 +20,8 @@ typedef void dg_loop(const dg_block *out, const dg_block *a, const dg_block *b, 
 typedef struct {
     /* These take blocks whose rows are contiguous. Comparisons write int64. */
     dg_loop *ops[DG_NUM_ELEMENTWISE_OPS][DG_NUM_CLASSES];
-    dg_loop *multiply_add;            /* float; rounds twice, as the two ops would */
+    /* A DG_CHEAP op on the floats a * b + c, which round twice, as the two ops would. NULL for the others. */
+    dg_loop *scaled[DG_NUM_ELEMENTWISE_OPS];
     dg_loop *round_to[DG_NUM_DTYPES]; /* float to a half type's precision */
     /* load[from][to] reads any strides and writes rows in `to`'s class. Halves are loaded as float32, but
      * from float64 as DG_FLOAT16, which readies them for `round_to`. */

@@ -72,6 +72,7 @@ enum {
     DG_EPILOGUE = 1 << 7,    /* an elementwise chain can be fused behind it */
     DG_GRAPH_ONLY = 1 << 8,  /* cannot be applied to tensors */
     DG_EFFECT = 1 << 9,      /* never folded, merged, dropped or reordered */
+    DG_CHEAP = 1 << 10,      /* unary, and less work than a pass over memory: worth a loop behind a * b + c */
 };
 
 typedef struct {

@@ -11,7 +11,7 @@
  * torch's choices at kinks. Its words are in ops/derivatives_elementwise.c. */
 // clang-format off
 #define DG_ELEMENTWISE_OPS(X) \
-    X(CAST,         "cast",         1, ANY,    DG_PRIVATE,  a,                  g) \
+    X(CAST,         "cast",         1, ANY,    DG_PRIVATE | DG_CHEAP, a,        g) \
     X(NEG,          "neg",          1, NUMBER, 0,           -a,                 NEG(g)) \
     X(ABS,          "abs",          1, NUMBER, 0,           dg_abs(a), \
       MUL(g, SUB(OP(GT, a, N(0)), OP(LT, a, N(0))))) \
@@ -34,7 +34,7 @@
       MUL(g, MUL(y, SUB(N(1), y)))) \
     X(ERF,          "erf",          1, FLOAT,  DG_TO_FLOAT, dg_erf(a), \
       MUL(g, MUL(N(M_2_SQRTPI), OP(EXP, NEG(SQUARE(a)))))) \
-    X(RELU,         "relu",         1, NUMBER, 0,           a < 0 ? 0 : a,      OP(GATE, y, g)) \
+    X(RELU,         "relu",         1, NUMBER, DG_CHEAP,    a < 0 ? 0 : a,      OP(GATE, y, g)) \
     X(SILU,         "silu",         1, FLOAT,  DG_PRIVATE,  a / (1 + dg_exp(-a)), \
       MUL(g, gated_slope(f, a, a))) \
     X(GELU,         "gelu",         1, FLOAT,  DG_PRIVATE,  a * dg_normal_cdf(a), MUL(g, gelu_slope(f))) \
@@ -43,7 +43,7 @@
       MUL(g, gelu_tanh_slope(f))) \
     X(HARDSIGMOID,  "hardsigmoid",  1, FLOAT,  DG_PRIVATE,  dg_relu6(a + 3) * (1 / (T)6), \
       IF(OP(ABS, a), LT, N(3), DIV(g, N(6)), N(0))) \
-    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE,  a * dg_relu6(a + 3) * (1 / (T)6), \
+    X(HARDSWISH,    "hardswish",    1, FLOAT,  DG_PRIVATE | DG_CHEAP, a * dg_relu6(a + 3) * (1 / (T)6), \
       IF(a, LE, N(-3), N(0), IF(a, GE, N(3), g, MUL(g, ADD(DIV(a, N(3)), N(0.5)))))) \
     X(ADD,          "add",          2, ANY,    DG_WIDE_SCALAR, a + b,           g, g) \
     X(SUB,          "sub",          2, NUMBER, DG_WIDE_SCALAR, a - b,           g, NEG(g)) \

@@ -12,7 +12,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import as_ours, as_torch, only_program
+from helpers import as_ours, as_torch, assert_equal, only_program
 from op_cases import CASES
 
 import dsgraph as dg
@@ -245,3 +245,16 @@ def test_other_thread_counts(op, threads):
             run_sample(Sample(op, case, torch.float32, False), "channels_last", "cpu")
     finally:
         dg.set_num_threads(default)
+
+
+@pytest.mark.parametrize("shape", [(9, 48), (9, 21), (2, 16)])
+@pytest.mark.parametrize("op", ["relu", "hardswish", "tanh"])
+def test_a_scale_a_shift_and_an_activation_round_as_they_do_apart(op, shape, device):
+    def function(x, scale, shift):
+        shared = x * scale + shift
+        return _C.apply(op, (x * shift + scale,)), _C.apply(op, (shared,)) - shared
+
+    graphed = dg.Graphed(function, strict=True)
+    for _ in range(2):
+        args = [as_ours(torch.randn(size) * 2).to(device) for size in (shape, shape[1:], shape[1:])]
+        assert_equal(graphed(*args), function(*args))

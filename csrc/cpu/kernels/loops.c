@@ -46,7 +46,43 @@
     EACH_##kinds(DEFINE_FOR_TYPE, id, flags, formula)
 DG_ELEMENTWISE_OPS(DEFINE_OP)
 
-DEFINE_ARITHMETIC(multiply_add, float, float, c + a * b)
+/* An op on a * b + c. If b and c are one row, as a norm's scale and shift are, they stay in registers while
+ * the loop goes down the rows, which may be only a vector or two long. */
+#define DEFINE_SCALED(name, formula)                                                  \
+    DG_INLINE float name##_of(float a) {                                              \
+        typedef float T;                                                              \
+        __attribute__((unused)) const T b = 0, c = 0;                                 \
+        return (T)(formula);                                                          \
+    }                                                                                 \
+    DEFINE_ARITHMETIC(name##_by_rows, float, float, name##_of(c + a * b))             \
+    LOOP(name) {                                                                      \
+        if (second->row_stride || third->row_stride || columns % LANES || rows < 4) { \
+            name##_by_rows(out, first, second, third, rows, columns);                 \
+            return;                                                                   \
+        }                                                                             \
+        const dg_block from = *first, to = *out;                                      \
+        for (int64_t column = 0; column < columns; column += LANES) {                 \
+            const vec scale = load((const float *)second->data + column);             \
+            const vec shift = load((const float *)third->data + column);              \
+            for (int64_t row = 0; row < rows; row++) {                                \
+                float sums[LANES], *results = ROW(float, &to) + column;               \
+                store(sums, shift + load(ROW(float, &from) + column) * scale);        \
+                DG_SIMD                                                               \
+                for (int i = 0; i < LANES; i++)                                       \
+                    results[i] = name##_of(sums[i]);                                  \
+            }                                                                         \
+        }                                                                             \
+    }
+
+/* The compiler drops those that are not DG_CHEAP. */
+#define SCALED_FLOAT(Y, ...) Y(__VA_ARGS__)
+#define SCALED_NUMBER SCALED_FLOAT
+#define SCALED_ANY SCALED_FLOAT
+#define SCALED_BITS(...)
+#define DEFINE_SCALED_OP(id, name, arity, kinds, flags, formula, ...) \
+    SCALED_##kinds(DEFINE_SCALED, scaled_##id, formula)
+DG_ELEMENTWISE_OPS(DEFINE_SCALED_OP)
+
 DEFINE_ARITHMETIC(round_to_float16, float, float, dg_from_float16(dg_to_float16(a)))
 DEFINE_ARITHMETIC(round_to_bfloat16, float, float, dg_from_bfloat16(dg_to_bfloat16(a)))
 
@@ -124,6 +160,8 @@ DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
 
 #define ENTRY_FOR_TYPE(T, class, id) [DG_OP_##id][class] = id##_##T,
 #define OP_ENTRIES(id, name, arity, kinds, ...) EACH_##kinds(ENTRY_FOR_TYPE, id)
+#define SCALED_ENTRY(id, flags) [DG_OP_##id] = (flags)&DG_CHEAP ? scaled_##id : NULL,
+#define SCALED_ENTRIES(id, name, arity, kinds, flags, ...) SCALED_##kinds(SCALED_ENTRY, id, flags)
 #define LOAD_ENTRIES(dtype, ...)                                                \
     [DG_##dtype] = {                                                            \
         [DG_BOOL] = dtype##_as_bool,                                            \
@@ -137,7 +175,7 @@ DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
 
 const dg_loop_set DG_KERNEL(loops) = {
     .ops = {DG_ELEMENTWISE_OPS(OP_ENTRIES)},
-    .multiply_add = multiply_add,
+    .scaled = {DG_ELEMENTWISE_OPS(SCALED_ENTRIES)},
     .round_to = {[DG_FLOAT16] = round_to_float16, [DG_BFLOAT16] = round_to_bfloat16},
     .load = {SOURCES(LOAD_ENTRIES)},
     .store = {store_bool, store_uint8, store_int32, copy_64, store_float16, store_bfloat16, copy_32, copy_64},
