@@ -307,3 +307,25 @@ def test_a_slot_that_stops_holding_tensors_declines():
         for value in (1.0, 2.0):
             holder.last = np.array([value])
             assert graphed(torch.ones(1)).item() == 1 + value
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_forward_mode_tangents_flow_through_a_recorded_module(grad_mode):
+    model, x, tangent = nn.Linear(3, 2).eval(), torch.randn(4, 3), torch.randn(4, 3)
+    graphed, forward_ad = dg.Graphed(model), torch.autograd.forward_ad
+    with torch.set_grad_enabled(grad_mode):
+        graphed(x)
+        with forward_ad.dual_level(), pytest.warns(dg.EagerWarning, match="forward-mode"):
+            found = forward_ad.unpack_dual(graphed(forward_ad.make_dual(x, tangent))).tangent
+        graphed(x)
+    assert_close(found.detach(), tangent @ model.weight.detach().T)
+    assert dg.stats(graphed).replays == 1
+
+
+def test_torch_func_gets_the_gradients_of_a_model_in_evaluation_mode():
+    model, x = dg.graph_submodules(nn.Sequential(nn.Linear(3, 2)).eval()), torch.randn(4, 3)
+    model(x)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    found = torch.func.grad(lambda given: torch.func.functional_call(model, given, x).sum())(weights)
+    assert found["0.bias"].tolist() == [4, 4]
+    assert_close(found["0.weight"], x.sum(0).expand(2, 3))

@@ -11,6 +11,8 @@ from dsgraph._errors import Decline
 from dsgraph._torch import gpu, hooks, layout_probe, shadows
 from dsgraph._torch.recorder import TorchRecorder
 
+_dual_level = functools.partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")
+
 _SWITCHES = (
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
@@ -23,6 +25,8 @@ _SWITCHES = (
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch._C._is_tracing,
+    torch._C._are_functorch_transforms_active,
+    _dual_level,
     hooks.SWITCHES,
     gpu.SWITCHES,
 )
@@ -92,6 +96,9 @@ class TorchSupport:
 
     @staticmethod
     def check_gradients(state: _C.Snapshot, call: _C.Snapshot) -> None:
+        # Neither shows in grad mode, nor in the flags of the arguments.
+        if torch._C._are_functorch_transforms_active() or _dual_level() >= 0:
+            raise Decline("grad", "it is called under a torch.func transform or forward-mode differentiation")
         if not torch.is_grad_enabled():
             return
         for tensor, *_ in call.tensors()[: call.num_given]:
