@@ -68,6 +68,14 @@ static usage *find_uses(const dg_differential *d, const bool *given, const bool 
     return uses;
 }
 
+int dg_output_is_reached(const dg_differential *d, const bool *given, int64_t output) {
+    usage *uses = find_uses(d, given, NULL);
+    const dg_value value = dg_node_at(&d->source, d->outputs.items[output])->inputs[0];
+    const int reached = uses ? uses[dg_graph_root(&d->source, value)].reached : -1;
+    free(uses);
+    return reached;
+}
+
 /* ---- Choosing what to save ---- */
 
 static dg_value mark_variables(const dg_rewriter *rewriter, dg_node *node) {

@@ -32,6 +32,9 @@ static inline bool dg_output_carries(const dg_differential *d, int64_t output) {
     return dg_node_at(&d->source, dg_node_at(&d->source, d->outputs.items[output])->inputs[0])->carries;
 }
 
+/* Whether gradients of the `given` outputs pass through this one's value, or -1 if memory ran out. */
+int dg_output_is_reached(const dg_differential *d, const bool *given, int64_t output);
+
 /* These two fill a graph for the caller to clear. With `any_order`, saved values lie as their kernels like.
  */
 dg_status dg_forward_graph(const dg_differential *d, bool any_order, dg_graph *forward, dg_error *error);

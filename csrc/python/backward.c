@@ -6,6 +6,7 @@
 
 typedef struct {
     int retains, creates, accumulates;
+    const dg_edge *inputs; /* as many as the schedule has */
 } options;
 
 /* ---- Hooks ---- */
@@ -49,9 +50,10 @@ static bool run_hooks(const char *stage, PyObject *hooks, NodeObject *node, PyOb
 /* ---- The engine's functions ---- */
 
 static bool arrive(void *context, dg_grad_node *core, dg_gradient *arrived) {
-    (void)context;
+    const options *given = context;
     NodeObject *node = dg_node_of(core);
     return PyErr_CheckSignals() == 0 &&
+           dg_check_observed(node, (PyObject **)arrived, dg_current_schedule()->num_inputs, given->inputs) &&
            run_hooks("on_tensors", core->accumulates ? dg_history_of(node->context)->hooks : node->hooks,
                      node, (PyObject **)arrived, NULL);
 }
@@ -237,6 +239,7 @@ static bool run_plan(const plan *p, PyObject *outputs, PyObject *given, options 
     static const dg_engine engine = {arrive, run, add, retain, release};
     const dg_schedule *schedule = &p->schedule;
     check_recordable(schedule, o);
+    o->inputs = p->edges.items + schedule->num_roots;
     for (int64_t i = 0; i < schedule->num_roots; i++) {
         PyObject *seed = seed_for(PyTuple_GET_ITEM(outputs, i), PyTuple_GET_ITEM(given, i), i);
         if (!seed || !(gradients[i] = dg_fit_to_edge(seed, p->edges.items[i])))

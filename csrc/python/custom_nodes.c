@@ -51,15 +51,13 @@ static bool custom_rule(NodeObject *node, PyObject *const *arrived, const bool *
     return fine;
 }
 
-/* The node cannot follow a later write to memory that an output shares with an input, so that is refused. */
-static void note_sharing(PyObject *output, PyObject *inputs) {
-    dg_history *history = dg_history_of(output);
-    for (Py_ssize_t i = 0; !history->base && i < PyTuple_GET_SIZE(inputs); i++) {
-        PyObject *input = PyTuple_GET_ITEM(inputs, i);
-        if (dg_is_tensor(input) && dg_tensor_of(input)->storage == dg_tensor_of(output)->storage) {
-            history->base = Py_NewRef(input);
-            history->is_opaque_view = true;
-        }
+/* The node cannot follow a later write to memory that an output shares with one of the first `count` others,
+ * so that is refused. */
+static void note_sharing(PyObject *output, PyObject *others, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; !dg_history_of(output)->base && i < count; i++) {
+        PyObject *other = PyTuple_GET_ITEM(others, i);
+        if (dg_is_tensor(other) && dg_tensor_of(other)->storage == dg_tensor_of(output)->storage)
+            dg_link_opaquely(other, output);
     }
 }
 
@@ -106,7 +104,8 @@ static PyObject *attach_function(PyObject *module, PyObject *args) {
     for (int i = 0; i < size.outputs; i++) {
         PyObject *output = PyTuple_GET_ITEM(outputs, i);
         if (dg_is_tensor(output)) {
-            note_sharing(output, inputs);
+            note_sharing(output, inputs, size.operands);
+            note_sharing(output, outputs, i);
             dg_make_output(output, node, i);
         }
     }
@@ -127,6 +126,12 @@ static PyObject *mark_written_function(PyObject *module, PyObject *tensor) {
     return version_function(module, tensor);
 }
 
+static PyObject *history_owner_function(PyObject *module, PyObject *tensor) {
+    (void)module;
+    return dg_is_tensor(tensor) ? Py_NewRef(dg_history_owner(tensor))
+                                : PyErr_Format(PyExc_TypeError, "history_owner: expected a tensor");
+}
+
 PyMethodDef dg_custom_node_functions[] = {
     {"attach_custom", attach_function, METH_VARARGS,
      "attach_custom($module, call, inputs, outputs, saved, /)\n--\n\nGive the outputs a node. Both hold "
@@ -134,6 +139,8 @@ PyMethodDef dg_custom_node_functions[] = {
      "Each saved tensor is paired with its position among inputs and outputs, or -1."},
     {"version", version_function, METH_O,
      "version($module, tensor, /)\n--\n\nCounts the writes to its storage."},
+    {"history_owner", history_owner_function, METH_O,
+     "history_owner($module, tensor, /)\n--\n\nThe base whose history it follows, or else the tensor."},
     {"mark_written", mark_written_function, METH_O,
      "mark_written($module, tensor, /)\n--\n\nCount one more."},
     {0},

@@ -16,10 +16,17 @@ static PyObject *base_of(PyObject *tensor) {
                : NULL;
 }
 
-static bool is_stale(PyObject *tensor) {
+static bool base_was_rewritten(PyObject *tensor) {
     const dg_history *history = dg_history_of(tensor);
-    return history->base && history->rewrites != dg_history_of(history->base)->rewrites &&
-           !history->is_opaque_view && base_of(tensor);
+    return history->base && history->rewrites != dg_history_of(history->base)->rewrites && base_of(tensor);
+}
+
+static bool is_stale(PyObject *tensor) {
+    return !dg_history_of(tensor)->is_opaque_view && base_was_rewritten(tensor);
+}
+
+PyObject *dg_history_owner(PyObject *tensor) {
+    return base_of(tensor) && !dg_history_of(tensor)->is_opaque_view ? base_of(tensor) : tensor;
 }
 
 bool dg_requires_grad(PyObject *tensor) {
@@ -85,6 +92,11 @@ static NodeObject *accumulator_of(PyObject *leaf) {
 bool dg_edge_of(PyObject *tensor, dg_edge *edge) {
     dg_history *history = dg_history_of(tensor);
     *edge = (dg_edge){0};
+    /* Its own node describes the old values, and one from the base would skip the Function's backward. */
+    if (history->is_opaque_view && history->node && base_was_rewritten(tensor))
+        return PyErr_Format(PyExc_RuntimeError,
+                            "a Function's output shares memory with a tensor that has since been modified "
+                            "in place, which gradients cannot follow; return a clone from forward");
     if (is_stale(tensor)) {
         const uint64_t rewrites = dg_history_of(history->base)->rewrites;
         NodeObject *node = unary_node("as_strided", dg_restride_rule, history->base);
@@ -186,6 +198,11 @@ static void link_to_base(PyObject *from, PyObject *view) {
     history->is_opaque_view = !dg_grad_mode() || dg_history_of(from)->is_opaque_view;
     if (!dg_grad_mode())
         hide_from_recording(view);
+}
+
+void dg_link_opaquely(PyObject *from, PyObject *view) {
+    link_to_base(from, view);
+    dg_history_of(view)->is_opaque_view = true;
 }
 
 PyObject *dg_as_view(const char *name, PyObject *from, const dg_layout *picks, PyObject *result) {

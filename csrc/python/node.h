@@ -65,6 +65,10 @@ PyObject *dg_gradient_tuple(int count, PyObject *const *gradients);
 
 /* history.c. Those that take a `result` take over the reference, and accept NULL. */
 bool dg_requires_grad(PyObject *tensor);
+/* Borrowed: the base whose history it follows, or else the tensor itself. */
+PyObject *dg_history_owner(PyObject *tensor);
+/* For a float tensor in the storage of `from`, with a history that does not come from it. */
+void dg_link_opaquely(PyObject *from, PyObject *view);
 /* The edge holds a new reference. */
 bool dg_edge_of(PyObject *tensor, dg_edge *edge);
 /* Makes the tensor one of the node's outputs. */
@@ -100,6 +104,10 @@ PyObject *dg_fit_to_edge(PyObject *gradient, dg_edge edge);
 /* backward.c: of the storages that a recording made, how many only the histories of a tuple of tensors hold.
  */
 PyObject *dg_count_only_saved(PyObject *tensors, uint64_t recording);
+
+/* training.c: a replayed graph's node never holds the part of an output's gradient that comes through its
+ * other outputs. False, with an exception, if a hook or one of the pass's `inputs` would miss such a part. */
+bool dg_check_observed(NodeObject *node, PyObject *const *arrived, int64_t num_inputs, const dg_edge *inputs);
 
 /* leaves.c */
 dg_node_rule dg_leaf_rule;

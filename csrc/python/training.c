@@ -225,6 +225,40 @@ static bool program_rule(NodeObject *node, PyObject *const *arrived, const bool 
     return ran;
 }
 
+static bool is_observed(NodeObject *node, int output, int64_t num_inputs, const dg_edge *inputs) {
+    for (int64_t i = 0; i < num_inputs; i++)
+        if (inputs[i].node == &node->core && inputs[i].output == output)
+            return true;
+    PyObject *entry = NULL; /* (kind, hook) */
+    for (Py_ssize_t at = 0; node->hooks && PyDict_Next(node->hooks, &at, NULL, &entry);)
+        if (PyLong_AsLong(PyTuple_GET_ITEM(entry, 0)) == output)
+            return true;
+    return false;
+}
+
+bool dg_check_observed(NodeObject *node, PyObject *const *arrived, int64_t num_inputs,
+                       const dg_edge *inputs) {
+    const int count = node->core.num_outputs;
+    for (int i = 0; node->rule == program_rule && count > 1 && i < count; i++) {
+        if (!is_observed(node, i, num_inputs, inputs))
+            continue;
+        const dg_training *t = ((ProgramObject *)PyTuple_GET_ITEM(node->context, 0))->training;
+        bool *given = dg_zeroed(count, sizeof *given);
+        for (int j = 0; given && j < count; j++)
+            given[j] = j != i && arrived[j];
+        const int reached = given ? dg_output_is_reached(&t->differential, given, i) : -1;
+        free(given);
+        if (reached < 0)
+            return PyErr_NoMemory();
+        if (reached)
+            return PyErr_Format(PyExc_RuntimeError,
+                                "a replayed graph computes one of its results from another, so a hook on "
+                                "that one, or a gradient with respect to it, would miss a part; graph the "
+                                "code before and after that result separately");
+    }
+    return true;
+}
+
 dg_storage *dg_allocate_saved(const ProgramObject *program, char **outputs) {
     const dg_training *t = program->training;
     dg_tensor block = {.layout = dg_flat(DG_UINT8, t->block_bytes)};

@@ -88,3 +88,50 @@ def test_a_mistake_gets_a_clear_error(forward, backward, error, message):
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     with pytest.raises(error, match=message):
         type("Wrong", (Function,), methods).apply(leaf() * 1).sum().backward()
+
+
+class Reversal(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Twice(Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x * 2
+        return y, y[:]
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return (first + second) * 2
+
+
+@pytest.mark.parametrize("pick", [lambda h: h, lambda h: h[:]])
+def test_an_output_that_is_its_input_is_refused_after_a_write_to_that(pick):
+    x = dg.ones(2).requires_grad_()
+    h = (x * 1).mul_(3)
+    y = Reversal.apply(pick(h))
+    assert dg.autograd.grad(y.sum(), x, retain_graph=True)[0].tolist() == [-3, -3]
+    part = y[:1]
+    h.mul_(2)
+    for outdated in y, part:
+        with pytest.raises(RuntimeError, match="shares memory"):
+            outdated.sum()
+        assert "6." in repr(outdated)
+    assert dg.autograd.grad(h.sum(), x)[0].tolist() == [6, 6]
+
+
+def test_outputs_that_share_memory_are_refused_after_a_write_to_either():
+    x = dg.ones(2).requires_grad_()
+    first, second = Twice.apply(x)
+    with pytest.raises(RuntimeError, match="cannot follow"):
+        second.mul_(3)
+    first.mul_(3)
+    with pytest.raises(RuntimeError, match="shares memory"):
+        second.sum()
+    assert dg.autograd.grad(first.sum(), x)[0].tolist() == [6, 6]

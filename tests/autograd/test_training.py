@@ -245,3 +245,40 @@ def test_a_convolutional_network_learns_digits_with_eagers_losses():
     np.testing.assert_allclose(curves[0][:45], curves[1][:45], rtol=1e-4)
     np.testing.assert_allclose(*(curve.reshape(15, -1).mean(1) for curve in curves), rtol=0.05)
     assert (model.scores(dg.tensor(images[held_out])).argmax(1).numpy() == labels[held_out]).mean() > 0.95
+
+
+def test_a_result_that_feeds_another_never_shows_a_partial_gradient():
+    def function(x):
+        h = (x * 2).reshape(1, 2)
+        return h, (h * h).sum(), x * 5
+
+    graphed, x = trainable(function), dg.ones(2).requires_grad_()
+    graphed(x)
+    h, loss, other = graphed(x)
+    with pytest.raises(RuntimeError, match="from another"):
+        dg.autograd.grad(loss + h.sum(), h)
+    with h.register_hook(lambda grad: grad * 0), pytest.raises(RuntimeError, match="from another"):
+        loss.backward()
+    assert x.grad is None
+    h.register_hook(lambda grad: grad * 10)
+    assert dg.autograd.grad((h + other).sum(), x, retain_graph=True)[0].tolist() == [25, 25]
+    h, loss, other = graphed(x)
+    loss.register_hook(lambda grad: grad * 10)
+    assert dg.autograd.grad(loss + h.sum(), x)[0].tolist() == [82, 82]
+
+
+@pytest.mark.parametrize("of_argument", [False, True])
+@pytest.mark.parametrize("detaches", [False, True])
+def test_views_among_results_follow_a_write_that_gives_them_a_history(of_argument, detaches):
+    def function(given):
+        whole = given if of_argument else given * 2
+        return whole, (whole.detach() if detaches else whole)[:2]
+
+    graphed = trainable(function)
+    for _ in range(3):
+        x = dg.ones(3).requires_grad_()
+        whole, part = graphed(dg.zeros(3))
+        part.add_(x[:2])
+        (whole + x).sum().backward()
+        assert x.grad.tolist() == ([1, 1, 1] if detaches else [2, 2, 1])
+    assert dg.stats(graphed).replays == 2

@@ -77,6 +77,7 @@ class Recipe:
         }
         self._rebuilt: list[object] = []  # keeps the ids in `_known` from being reused
         self._output_of_memory: dict[int, int] = {}
+        self._detached: dict[tuple[int, _Reference], _Reference] = {}
         torch = torch_support()
         self._immutable = _IMMUTABLE + (torch.immutable_types if torch else ())
         self.outputs: list[Output] = []
@@ -231,8 +232,10 @@ class Recipe:
         if memory < 0:
             raise Decline("unknown-tensor", "it returns a tensor of unknown origin")
         if memory < len(self._regions.all):
-            base, offset = self._callers_tensor(kind, tensor, memory, offset)
-            base = self._with_history_of(tensor, base)
+            owner, offset = self._callers_tensor(kind, tensor, memory, offset)
+            base = self._known[id(owner)]
+            if not self._shares_history(tensor, owner):
+                base = self._with_history_of(tensor, base)
         else:
             # Fresh memory is an output as a whole, so that results which share it go on sharing it.
             is_whole = recorded.numel() == length and is_dense(shape, strides)
@@ -259,12 +262,19 @@ class Recipe:
 
     def _with_history_of(self, tensor: Any, base: _Reference) -> _Reference:
         """The tensor over a result's memory may require grad where the result does not."""
-        is_detached = isinstance(tensor, _C.Tensor) and not tensor.requires_grad
-        return self._call(_C.Tensor.detach, base) if is_detached else base
+        if not isinstance(tensor, _C.Tensor) or tensor.requires_grad:
+            return base
+        # Views of one tensor stay so, since a later write through one may give them all a history.
+        key = id(_C.history_owner(tensor)), base
+        if key not in self._detached:
+            self._detached[key] = self._call(_C.Tensor.detach, base)
+        return self._detached[key]
 
-    def _callers_tensor(
-        self, kind: TensorKind, tensor: Any, memory: int, offset: int
-    ) -> tuple[_Reference, int]:
+    def _shares_history(self, tensor: Any, other: Any) -> bool:
+        is_followed = self._keeps_grad and isinstance(tensor, _C.Tensor)
+        return is_followed and _C.history_owner(tensor) is _C.history_owner(other)
+
+    def _callers_tensor(self, kind: TensorKind, tensor: Any, memory: int, offset: int) -> tuple[Any, int]:
         """The argument or weight that `tensor` is a view of, and its offset from that."""
         region = self._regions.all[memory]
         itemsize = tensor.dtype.itemsize
@@ -273,7 +283,7 @@ class Recipe:
         for member in region.members:
             base = member.tensor
             if kind.owns(base) and base.dtype == tensor.dtype and member.start <= start and end <= member.end:
-                return self._known[id(base)], (start - member.start) // itemsize
+                return base, (start - member.start) // itemsize
         raise Decline("result", "it returns a view of memory that no single tensor of the caller's holds")
 
     def _mark_written(self) -> None:
