@@ -66,13 +66,18 @@ def _matching(given: Any, traced: Any, path: str) -> Iterator[Tensor]:
         raise ValueError(f"{path} is not the value that the graph was traced with, {traced!r}")
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
+def _memory_order(tensor: Tensor) -> list[int] | None:
+    """Its axes, outermost first, unless that is how they come."""
     strides = tensor.stride()
-    return (
-        tensor
-        if tensor.is_contiguous()
-        else tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
-    )
+    return None if tensor.is_contiguous() else sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+
+
+def _permuted(tensor: Tensor, order: list[int] | None) -> Tensor:
+    return tensor if order is None else tensor.permute(order)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return _permuted(tensor, _memory_order(tensor))
 
 
 def _warn_of_failed_capture(cause: str) -> None:
@@ -96,8 +101,10 @@ class Graph:
         self._flat, self._arguments, self._result = flat, arguments, result
         self._forms = flat.inputs()
         first = len(self._forms) - len(weights)
+        # The graph reads each in the order that it has now, however it lies once it has been rebound.
         self._weights = [
-            weight if form else None for weight, form in zip(weights, self._forms[first:], strict=True)
+            (weight, _memory_order(weight)) if form else None
+            for weight, form in zip(weights, self._forms[first:], strict=True)
         ]
 
     def __len__(self) -> int:
@@ -121,7 +128,7 @@ class Graph:
             ]
             pairs = enumerate(zip(args, slots, strict=True))
             return [next(_matching(arg, slot, f"args[{i}]"), None) for i, (arg, slot) in pairs]
-        weights = [None if weight is None else _in_memory_order(weight) for weight in self._weights]
+        weights = [None if weight is None else _permuted(*weight) for weight in self._weights]
         return [*_matching(args, self._arguments, "args"), *weights]
 
     def __call__(self, *args: Any) -> Any:

@@ -139,3 +139,16 @@ def test_traces_of_random_functions_give_eagers_gradients(seeds):
             roots = [sum((y * y).sum() for y in (*ys, *inputs)) for ys in (found, expected)]
             assert_close(*(dg.autograd.grad(root, inputs, retain_graph=True) for root in roots))
     assert total > len(seeds)
+
+
+@pytest.mark.parametrize("columns", [2, 3])
+@pytest.mark.parametrize("starts_transposed", [False, True])
+def test_a_trace_reads_a_weight_that_is_rebound_in_another_order(columns, starts_transposed):
+    values = dg.arange(2.0 * columns)
+    forms = [values.reshape(2, columns), values.reshape(columns, 2).T]
+    before, after = reversed(forms) if starts_transposed else forms
+    weight, x = dg.nn.Parameter(before), dg.arange(float(columns))
+    graph = dg.trace(lambda x: x * weight, x)
+    weight.data = after
+    assert graph(x).tolist() == (x * after).tolist()
+    assert dg.autograd.grad(graph(x).sum(), weight)[0].tolist() == [x.tolist()] * 2
