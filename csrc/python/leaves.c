@@ -131,14 +131,25 @@ static PyObject *requires_grad_method(PyObject *self, PyObject *args, PyObject *
     return set_requires_grad(self, wanted, NULL) < 0 ? NULL : Py_NewRef(self);
 }
 
+/* A signature says whether a tensor requires grad, but not where it came from. */
+static void note_history_read(PyObject *tensor) {
+    dg_recorder *recorder = dg_current_recorder();
+    const NodeObject *node = dg_history_of(tensor)->node;
+    if (recorder && dg_requires_grad(tensor) && !dg_is_from_this_call(tensor) &&
+        !(node && node->recording == dg_recorder_id(recorder)))
+        dg_give_up(recorder, "autograd", "it reads is_leaf or grad_fn of an argument or a weight");
+}
+
 static PyObject *get_is_leaf(PyObject *self, void *unused) {
     (void)unused;
+    note_history_read(self);
     return PyBool_FromLong(is_leaf(self));
 }
 
 static PyObject *get_grad_fn(PyObject *self, void *unused) {
     (void)unused;
     dg_edge edge;
+    note_history_read(self);
     if (is_leaf(self))
         Py_RETURN_NONE;
     return dg_edge_of(self, &edge) ? (PyObject *)dg_node_of(edge.node) : NULL;

@@ -282,3 +282,11 @@ def test_views_among_results_follow_a_write_that_gives_them_a_history(of_argumen
         (whole + x).sum().backward()
         assert x.grad.tolist() == ([1, 1, 1] if detaches else [2, 2, 1])
     assert dg.stats(graphed).replays == 2
+
+
+@pytest.mark.parametrize("is_leaf", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
+def test_a_branch_on_where_an_argument_came_from_declines(is_leaf):
+    graphed, x = trainable(lambda x: x * (2 if is_leaf(x) else 3), strict=False), dg.ones(1).requires_grad_()
+    with pytest.warns(dg.EagerWarning, match="is_leaf"):
+        assert graphed(x).item() == 2
+    assert graphed(x * 1).item() == 3
