@@ -64,6 +64,12 @@ def unwaited(x):
     return y
 
 
+def with_gaps(x):
+    y = x * 2
+    dist.all_reduce(y[:, 1])
+    return y
+
+
 def run_rank(rank, folder):
     """Gives the counts of its wrapper."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -87,6 +93,13 @@ def run_rank(rank, folder):
     with warnings.catch_warnings(record=True) as caught:
         assert [declining(torch.tensor([rank + n])).item() for n in range(3)] == [2, 6, 10]
     assert ["no blocking collective" in str(warning.message) for warning in caught] == [True]
+
+    declining = dg.Graphed(with_gaps)
+    with warnings.catch_warnings(record=True) as caught:
+        for n in range(3):
+            rows = torch.arange(12.0).view(3, 4) + rank + n
+            assert torch.equal(declining(rows), with_gaps(rows))
+    assert ["with gaps" in str(warning.message) for warning in caught] == [True]
 
     dist.destroy_process_group()
     with pytest.raises(RuntimeError, match="has been destroyed"), torch.no_grad():

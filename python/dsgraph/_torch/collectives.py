@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dsgraph._capture.tensors import is_dense
 from dsgraph._errors import Decline
 
 if TYPE_CHECKING:
@@ -16,8 +17,14 @@ def is_blocking(op: "Op", args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
 
 
 def check_supported(op: "Op", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if "c10d" in op.name.partition("::")[0] and not is_blocking(op, args, kwargs):
+    if "c10d" not in op.name.partition("::")[0]:
+        return
+    if not is_blocking(op, args, kwargs):
         raise Decline("unsupported", f"{op.name} is no blocking collective, so it may finish after the call")
+    # Gloo often ignores strides, and so touches memory beside such a tensor. A replay gives it a copy.
+    for tensor in op.operands(args, kwargs):
+        if tensor.layout is torch.strided and not is_dense(tensor.shape, tensor.stride()):
+            raise Decline("unsupported", f"{op.name} is given a tensor with gaps or repeats")
 
 
 def wait(result: Any) -> None:

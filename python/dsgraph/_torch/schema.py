@@ -57,6 +57,10 @@ class Op:
             return collectives.wait(result)
         return result[0] if self.is_gpu_attention else result
 
+    @staticmethod
+    def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in((args, kwargs))
+
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         values = [
             args[position] if position < len(args) else kwargs.get(name) for position, name in self._written
