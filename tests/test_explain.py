@@ -1,8 +1,11 @@
 """`explain`, its drawing, and the log."""
 
+import enum
 import itertools
 import logging
 import re
+import types
+from collections import UserDict
 
 import pytest
 import torch
@@ -151,6 +154,63 @@ def test_describing_arguments_runs_none_of_their_code():
     graphed = dg.Graphed(lambda x, *others: x + 1, strict=True)
     graphed(dg.ones(1), Touchy(), 10**5000, "x" * 10**6)
     assert "args[2]=an int of 16610 bits" in (text := str(dg.explain(graphed))) and len(text) < 1000
+
+
+def awkward_values(ran):
+    """Any of their code that runs adds to `ran`."""
+
+    def note(*_):
+        ran.append(True)
+        raise RuntimeError
+
+    class Slotted:
+        __slots__ = ("a",)
+
+    class Member(enum.Enum):
+        A = 1
+        name = property(note)
+
+    cycle, shared = type("Cycle", (tuple,), {})([1]), ()
+    cycle.me = cycle
+    for _ in range(12):
+        shared = (shared, shared)
+    return [
+        type("Lazy", (), {"__class__": property(note)})(),
+        type("Hidden", (), {"__dict__": property(note)})(),
+        type("Meta", (type,), {"__eq__": note, "__hash__": type.__hash__})("Compared", (), {})(),
+        type("Borrowing", (), {"__slots__": (), "a": Slotted.a})(),
+        types.MappingProxyType(type("Table", (UserDict,), {"items": note})()),
+        eval("type('NoModule', (), {})()", {}),
+        Member.A,
+        cycle,
+        shared,
+    ]
+
+
+@pytest.mark.parametrize("number", range(9))
+def test_awkward_values_do_not_disturb_a_call(number):
+    ran = []
+    value, model = awkward_values(ran)[number], Net()
+    graphed, x = dg.Graphed(lambda x, _: model(x), strict=True), torch.ones(2, 8)
+    vars(model)["extra"] = value
+    for gain in 2, 2, 3, 3:
+        model.options["gain"] = gain
+        torch.testing.assert_close(graphed(x, value), model(x))
+    assert causes(graphed) == ["model.options['gain'] changed"] and "args[0]" in dg.explain(graphed).to_dot()
+    assert (dg.stats(graphed).replays, ran) == (2, [])
+
+
+def test_a_tensor_that_cannot_be_described_still_replays():
+    graphed, x = dg.Graphed(lambda x: x + 1, strict=True), torch.ones(2)
+    x.is_contiguous = None
+    assert [graphed(x).tolist() for _ in range(2)] == [[2, 2]] * 2
+
+
+def test_a_weight_is_described_as_an_argument_too():
+    layer = nn.Linear(2, 3).requires_grad_(False).eval()
+    graphed = dg.Graphed(lambda x, bias: layer(x) + bias)
+    graphed(torch.ones(2), layer.bias)
+    assert "args[1]=float32(3,)" in str(dg.explain(graphed))
 
 
 def test_it_takes_only_wrappers():

@@ -1,5 +1,9 @@
-"""A wrapper's notes on its programs: what each was recorded for, and why. `explain` and the log read them."""
+"""A wrapper's notes on its programs: what each was recorded for, and why. `explain` and the log read them.
 
+The notes are taken during the user's calls, which must not fail for the sake of a description.
+"""
+
+import contextlib
 import itertools
 import logging
 from array import array
@@ -11,7 +15,6 @@ import numpy as np
 
 from dsgraph import _C
 from dsgraph._capture import paths, torch_support
-from dsgraph._capture.tensors import is_tensor
 
 logger = logging.getLogger("dsgraph")
 
@@ -30,10 +33,10 @@ def listed(items: list[str], most: int = _MOST_NAMED) -> str:
     return ", ".join(items[:most]) + (f", and {len(items) - most} more" if len(items) > most else "")
 
 
-def _described(value: Any) -> str:
+def _described(value: Any, *, is_tensor: bool) -> str:
     if type(value) is np.ndarray:
         return f"{value.dtype}{value.shape} array"
-    if type(value) is _C.Graphed or not is_tensor(value):
+    if not is_tensor or issubclass(type(value), np.ndarray):
         return paths.short_text(value)
     text = f"{str(value.dtype).rpartition('.')[2]}{tuple(value.shape)}"
     text += "" if str(value.device) == "cpu" else f" on {value.device}"
@@ -58,8 +61,14 @@ class Signature:
         entered = {id(value) for value in call.objects() if type(value) is not _C.Graphed}
         roots = [*((f"args[{i}]", value) for i, value in enumerate(args)), *sorted(kwargs.items())]
         walks = itertools.chain.from_iterable(paths.walk(*root, entered) for root in roots)
-        parts = list(itertools.islice(walks, _MOST_PARTS))
-        path_of = {id(value): path for path, value in reversed(parts)}
+        tensors = [id(tensor) for tensor, *_ in call.tensors()]
+        arguments: dict[str, str] = {}
+        path_of: dict[int, str] = {}
+        # A tensor's methods may be overridden, and another thread may change a container.
+        with contextlib.suppress(Exception):
+            for path, value in itertools.islice(walks, _MOST_PARTS):
+                path_of.setdefault(id(value), path)
+                arguments[path] = _described(value, is_tensor=id(value) in tensors)
         modes: dict[str, object] = {
             "dsgraph's grad mode": _C.grad_mode(),
             "the number of threads": _C.get_num_threads(),
@@ -67,9 +76,9 @@ class Signature:
         modes |= torch.modes() if (torch := torch_support()) else {}
         return cls(
             method,
-            {path: _described(value) for path, value in parts},
+            arguments,
             {name: str(value) for name, value in modes.items()},
-            [path_of.get(id(tensor), "an argument") for tensor, *_ in call.tensors()],
+            [path_of.get(tensor, "an argument") for tensor in tensors],
         )
 
     def __str__(self) -> str:
@@ -139,7 +148,10 @@ class Journal:
     def note_change(self, target: object, old: _C.Snapshot) -> None:
         """The target is no longer as `old` saw it, and its programs have gone."""
         if self.entries:
-            self._change = f"{listed(self._changed_paths(target, old)) or 'the target'} changed"
+            names = []
+            with contextlib.suppress(Exception):  # another thread may be changing it still
+                names = self._changed_paths(target, old)
+            self._change = f"{listed(names) or 'the target'} changed"
             self._log(f"dropped the programs of {self._name}, because {self._change}")
         self.entries, self._recorded, self._contents = {}, {}, {}
 
