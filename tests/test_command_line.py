@@ -9,7 +9,7 @@ import pytest
 from dsgraph.__main__ import main
 
 MODELS = """
-import types
+import collections, ctypes, os, threading, types
 import torch
 import dsgraph as dg
 from neighbour import WIDTH
@@ -42,6 +42,30 @@ def stale():
 
 def escaping():
     return (lambda x: x.numpy().sum()), (dg.ones(3),)
+
+
+def hard_to_copy():
+    model, x = with_a_mask()
+    model.lock, model.product = threading.Lock(), model.body.weight * 2
+    return model, x
+
+
+def lazy():
+    return torch.nn.LazyLinear(3), torch.randn(2, WIDTH)
+
+
+def tokenized():
+    return Net(abs), collections.UserDict(x=torch.randn(2, WIDTH))
+
+
+def noisy():
+    os.write(1, b"unbuffered")
+    ctypes.CDLL(None).puts(b"buffered")
+    return dg.nn.ReLU(), dg.ones(3)
+
+
+def complex_numbers():
+    return torch.nn.Identity(), torch.ones(2, dtype=torch.cfloat)
 
 
 def no_arguments():
@@ -88,6 +112,26 @@ def test_a_model_that_declines_is_tried_in_parts(run):
     assert (status, found["wrapper"], found["matches"]) == (0, "graph_submodules", True)
     (decline,) = found["declines"]
     assert decline["reason"] == "data-dependent" and "my models.py:" in decline["place"]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrapper"), [("hard_to_copy", "graph_submodules"), ("lazy", "Graphed"), ("tokenized", "Graphed")]
+)
+def test_ordinary_models_are_measured(run, name, wrapper):
+    status, out, _ = run(f"FILE:{name}", "--json")
+    found = json.loads(out)
+    assert (status, found["wrapper"], found["matches"]) == (0, wrapper, True)
+
+
+def test_what_native_code_prints_stays_out_of_the_json(run, tmp_path):
+    command = [sys.executable, "-m", "dsgraph", f"{tmp_path}/my models.py:noisy", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["matches"] and done.stderr.count("buffered") == 2
+
+
+def test_a_model_whose_modules_all_decline_says_so(run):
+    status, out, _ = run("FILE:complex_numbers")
+    assert status == 0 and "none of its modules could be captured" in out
 
 
 def test_a_function_that_declines_is_no_failure(run):

@@ -5,12 +5,14 @@ The exit status is 1 if a replay differs from eager, and 2 if the model cannot b
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import importlib.machinery
 import importlib.util
 import json
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,11 @@ def _load(where: str | None, device: str | None) -> tuple[Any, tuple[Any, ...], 
     made = _find_factory(where)() if where else _demo.example()
     if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
         raise _UsageError(f"{where} has to return (module, args), and returned a {type(made).__name__}")
-    model, given = _moved(tuple(made), device) if device else made
+    model, given = made
+    if isinstance(given, Mapping):  # a tokenizer's result is no dict
+        given = dict(given)
+    if device:
+        model, given = _moved((model, given), device)
     if isinstance(given, dict):
         return model, (), given
     return model, tuple(given) if isinstance(given, tuple | list) else (given,), {}
@@ -92,6 +98,22 @@ def _summary(found: Survey) -> str:
     return "\n".join(f"{name:10}{text}" for name, text in rows.items())
 
 
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Whatever the model prints is no part of the report, even if native code or a compiler prints it."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m dsgraph", description=__doc__)
     parser.add_argument(
@@ -107,7 +129,7 @@ def main() -> int:
     def progress(stage: str) -> None:
         print(f"dsgraph: {printable(stage)}", file=sys.stderr, flush=True)
 
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the model prints is no part of the report
+    with _printing_to_stderr():
         try:
             model, args, kwargs = _load(options.model, options.device)
         except _UsageError as error:

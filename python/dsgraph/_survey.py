@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import dsgraph as dg
+from dsgraph import _C
 from dsgraph._capture.submodules import is_module
+from dsgraph._capture.tensors import is_tensor
 from dsgraph._control import wrappers_of
 from dsgraph._explain.programs import kept_by
 from dsgraph.testing._check import CALLS, check_parts, check_whole
@@ -69,16 +71,31 @@ def _interleave(calls: list[Callable[[], object]], progress: Callable[[str], Non
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def _twin(model: Any) -> Any:
+    """A copy that shares its tensors and native objects, some of which refuse to be copied."""
+    state = _C.snapshot_state(model, {})
+    shared = [*state.opaque(), *filter(is_tensor, state.objects())]
+    return copy.deepcopy(model, {id(value): value for value in shared})
+
+
+def _is_lazy(model: Any) -> bool:
+    """Whether it has torch modules that make their weights in their first call."""
+    modules = model.modules() if is_module(model) else ()
+    return any(hasattr(type(m), "has_uninitialized_params") and m.has_uninitialized_params() for m in modules)
+
+
 def survey(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], progress: Callable[[str], None]
 ) -> tuple[Survey, Any]:
     """Also gives the wrapper. Grad mode has to be off."""
+    if _is_lazy(model):  # the check could not put it back as it was
+        model(*args, **kwargs)
     progress(f"checking {CALLS} graphed calls against eager ones")
     finding = check_whole(model, args, kwargs)
     in_parts = finding is not None and not finding.is_mismatch and is_module(model)
     if in_parts:
         progress("it does not replay as a whole, so checking it with graph_submodules")
-        graphed = dg.graph_submodules(copy.deepcopy(model))
+        graphed = dg.graph_submodules(_twin(model))
         finding = check_parts(graphed, args, kwargs)
         dg.reset(graphed)
     else:

@@ -1,6 +1,6 @@
 """Names for the parts of nested values, such as `args[0].boxes` or `target.encoder.weight`.
 
-Nothing here runs the user's code. So it tests types with `issubclass`, as `isinstance` would ask for `__class__`.
+Nothing here runs the user's code. So types are tested with `issubclass`: `isinstance` asks for `__class__`.
 """
 
 import contextlib

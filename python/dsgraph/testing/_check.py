@@ -198,7 +198,11 @@ def check_parts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fi
     graphed = subject.series(_calling(model))
     with subject.inner_wrappers_off():
         eager = subject.series(lambda call, may_raise: call.run(model, may_raise=may_raise))
-    return _mismatch(graphed, eager, 0) or _no_replay(graphed)
+    if found := _mismatch(graphed, eager, 0):
+        return found
+    if not stats(model).captures:
+        return Finding("nothing replayed, because none of its modules could be captured", False)
+    return _no_replay(graphed)
 
 
 def assert_replay_matches(target: Any, /, *args: Any, **kwargs: Any) -> None:
