@@ -35,7 +35,8 @@ def eager(module: torch.nn.Module, args: Args, threads: int) -> Bind:
 
 
 def script(module: torch.nn.Module, args: Args, threads: int) -> Bind:
-    frozen = torch.jit.freeze(torch.jit.trace(module, args, check_trace=False))
+    # The newest torch has these only under private names.
+    frozen = torch.jit._freeze.freeze(torch.jit._trace.trace(module, args, check_trace=False))
     frozen(*args), frozen(*args)  # it optimises during its first calls
     return _torch_call(frozen)
 
@@ -86,6 +87,7 @@ BUILDERS = {
     "OpenVINO": open_vino,
 }
 _MODULES = {
+    "TorchScript": ["torch.jit._freeze", "torch.jit._trace"],
     "torch.compile": ["torch._inductor.compile_fx"],
     "ONNX Runtime": ["onnxruntime", "onnxscript"],
     "OpenVINO": ["openvino", "onnxscript"],

@@ -121,6 +121,9 @@ PyObject *dg_memory_owner(PyObject *object) {
 int dg_tensor_flags(PyObject *tensor) {
     if (!dg_is_torch_tensor(tensor))
         return dg_is_tensor(tensor) && dg_requires_grad(tensor) ? DG_REQUIRES_GRAD : 0;
+    /* A subclass is unreadable anyway, and its own code might raise, as an uninitialised parameter's does. */
+    if (!Py_IS_TYPE(tensor, torch.parameter_type) && !Py_IS_TYPE(tensor, torch.tensor_type))
+        return 0;
     PyObject *requires_grad = PyObject_GetAttr(tensor, torch.requires_grad);
     PyObject *negated = requires_grad ? PyObject_CallMethodNoArgs(tensor, torch.is_neg) : NULL;
     const int flags =

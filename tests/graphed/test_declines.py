@@ -5,6 +5,7 @@ import itertools
 import random
 import re
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -329,3 +330,21 @@ def test_torch_func_gets_the_gradients_of_a_model_in_evaluation_mode():
     found = torch.func.grad(lambda given: torch.func.functional_call(model, given, x).sum())(weights)
     assert found["0.bias"].tolist() == [4, 4]
     assert_close(found["0.weight"], x.sum(0).expand(2, 3))
+
+
+def test_a_lazy_module_replays_once_it_has_its_weights():
+    model, x = torch.nn.LazyLinear(2).eval(), torch.ones(3, 4)
+    graphed = dg.Graphed(model)
+    with pytest.warns(dg.EagerWarning, match="hooks"):
+        results = [graphed(x) for _ in range(3)]
+    assert_close(results, [model(x).detach()] * 3)
+    assert counts(graphed) == (1, 1, 1)
+
+
+def test_a_dead_proxy_does_not_fail_the_call():
+    model = torch.nn.ReLU()
+    vars(model)["owner"] = weakref.proxy(torch.nn.Identity())
+    with pytest.warns(dg.EagerWarning, match="ProxyType"):
+        assert dg.Graphed(lambda x, other: x + 1)(torch.ones(1), model.owner).item() == 2
+    with pytest.warns(dg.EagerWarning, match="ProxyType"):
+        assert dg.Graphed(model)(-torch.ones(1)).item() == 0

@@ -65,7 +65,7 @@ def _is_numpy_generator(value: object) -> bool:
 def _holds_bytes(value: Any) -> bool:
     try:
         memoryview(value).release()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, ReferenceError):
         return False
     return True
 
@@ -73,13 +73,14 @@ def _holds_bytes(value: Any) -> bool:
 def check_visible(state: _C.Snapshot, call: _C.Snapshot) -> None:
     """Declines objects that could change with no sign."""
     for value in state.opaque():
-        iterates = isinstance(value, Iterator) and not isinstance(value, itertools.count | io.IOBase)
+        cls = type(value)  # not isinstance, which asks a proxy's referent, and fails if that has gone
+        iterates = issubclass(cls, Iterator) and not issubclass(cls, itertools.count | io.IOBase)
         if iterates or _holds_bytes(value):
             raise Decline("state", f"it holds a {type(value).__name__}, whose changes cannot be seen")
     torch = torch_support()
     harmless = _STATELESS + (torch.argument_types if torch else ())
     for value in call.opaque():
-        if not (isinstance(value, harmless) or type(value) is object or _is_numpy_generator(value)):
+        if not (issubclass(type(value), harmless) or type(value) is object or _is_numpy_generator(value)):
             raise Decline(
                 "argument", f"an argument holds a {type(value).__name__}, whose changes cannot be seen"
             )
@@ -88,7 +89,7 @@ def check_visible(state: _C.Snapshot, call: _C.Snapshot) -> None:
 def fingerprint(state: _C.Snapshot, call: _C.Snapshot) -> list[object]:
     """Differs before and after a call that drew from NumPy or advanced a counter."""
     opaque = state.opaque() + call.opaque()
-    marks: list[object] = [repr(value) for value in opaque if isinstance(value, itertools.count)]
+    marks: list[object] = [repr(value) for value in opaque if issubclass(type(value), itertools.count)]
     marks += [pickle.dumps(value) for value in opaque if _is_numpy_generator(value)]
     marks.append(pickle.dumps(np.random.get_state(legacy=False)))
     return marks

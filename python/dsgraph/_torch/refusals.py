@@ -61,7 +61,7 @@ class ForeignChecks:
 
     def __init__(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         reachable = [*state.opaque(), *call.opaque()]
-        self._generators = {_identity(value) for value in reachable if isinstance(value, torch.Generator)}
+        self._generators = {_identity(x) for x in reachable if issubclass(type(x), torch.Generator)}
         self._default_dtype = torch.get_default_dtype()
 
     def check(
