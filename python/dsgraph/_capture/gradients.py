@@ -26,7 +26,7 @@ def check_inference(state: _C.Snapshot, call: _C.Snapshot) -> None:
     if any(requires_grad(tensor) for tensor, *_ in call.tensors()[: call.num_given]):
         raise Decline("grad", "an argument requires grad")
     for module in (*state.objects(), *call.objects()) if state.training or call.training else ():
-        if isinstance(module, Module) and getattr(module, "training", False):
+        if issubclass(type(module), Module) and getattr(module, "training", False):
             weights = module._attributes(Parameter)
             if any(weight.requires_grad for _, weight in weights):
                 raise Decline("grad", f"a {type(module).__name__} is in training mode with trainable weights")
