@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import warnings
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -101,7 +102,9 @@ def run_rank(rank, folder):
             assert torch.equal(declining(rows), with_gaps(rows))
     assert ["with gaps" in str(warning.message) for warning in caught] == [True]
 
+    group = weakref.ref(dist.group.WORLD)
     dist.destroy_process_group()
+    assert group() is None
     with pytest.raises(RuntimeError, match="has been destroyed"), torch.no_grad():
         graphed(x)
     return seen

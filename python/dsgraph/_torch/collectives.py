@@ -1,5 +1,6 @@
 """Torch's distributed collectives, as foreign steps. Each is waited for where it is called."""
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,10 +34,27 @@ def wait(result: Any) -> None:
         work.wait()
 
 
-def check_group(op: "Op", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The default group is a global of torch's, which no guard follows."""
-    group = torch.distributed.ProcessGroup.unbox(op.argument("process_group", args, kwargs))
-    if group not in torch.distributed.distributed_c10d._world.pg_map:
-        raise RuntimeError(
-            f"the process group of {op.name} has been destroyed; call dsgraph.reset on the wrapper"
-        )
+def _is_registered(group: Any) -> bool:
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
+class WeakGroup:
+    """A step must not own its process group, which would then wait for its threads with the GIL held."""
+
+    def __init__(self, group: Any) -> None:
+        self._reference, self._was_registered = weakref.ref(group), _is_registered(group)
+
+    def boxed(self) -> Any:
+        """The default group is a global of torch's, which no guard follows."""
+        group = self._reference()
+        if group is None or _is_registered(group) != self._was_registered:
+            raise RuntimeError(
+                "a collective's process group has been destroyed; call dsgraph.reset on the wrapper"
+            )
+        return group.boxed()
+
+
+def weakened(value: Any) -> Any:
+    """For each of an op's script objects."""
+    is_group = value._type().qualified_name().endswith(".c10d.ProcessGroup")
+    return WeakGroup(torch.distributed.ProcessGroup.unbox(value)) if is_group else value

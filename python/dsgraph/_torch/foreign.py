@@ -70,6 +70,8 @@ class ForeignStep:
         self.written_positions = [position for position, tensor in enumerate(inputs) if id(tensor) in written]
         self._forms = [(tensor.is_cpu, tensor.stride()) for tensor in inputs]
         self._arguments = mapped((args, kwargs), torch.Tensor, lambda _: _Input())
+        if collectives.is_blocking(op, args, kwargs):
+            self._arguments = mapped(self._arguments, torch.ScriptObject, collectives.weakened)
         # For each leaf of the result: its position, and the tensor or the value that it has to be.
         self._expected = [
             (position, _Expected(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf)
@@ -117,8 +119,8 @@ class ForeignStep:
             (_Input, _GivenGenerator),
             lambda x: next(supply if type(x) is _Input else generators),
         )
-        if collectives.is_blocking(self.op, args, kwargs):
-            collectives.check_group(self.op, args, kwargs)
+        if not self.op.is_aten:
+            args, kwargs = mapped((args, kwargs), collectives.WeakGroup, collectives.WeakGroup.boxed)
         with torch._C._DisableAutocast():  # the recording already holds its casts
             result = self.op.settled(args, kwargs, self.op.overload(*args, **kwargs))
         if not self._is_as_recorded(result):
