@@ -165,6 +165,8 @@ def test_in_python(kind, phase, long, monkeypatch):
         except SystemError as error:
             if "_torch_" in str(error) and isinstance(error.__cause__, MemoryError):  # torch misreports it
                 raise MemoryError from error
+            if "Missing frame when calling profile" in str(error):  # and so does Python 3.12
+                raise MemoryError from error
             raise
         finally:
             testcapi.remove_mem_hooks()
