@@ -134,7 +134,7 @@ static bool fill(const planner *p, const dg_edge *roots, const dg_edge *inputs, 
     if (!(s->root_slots = dg_zeroed(num_edges, sizeof *s->root_slots)))
         return false;
     s->input_slots = find_slots(p, s->num_roots, roots, s->root_slots);
-    int64_t *targets = find_slots(p, s->num_inputs, inputs, s->input_slots);
+    int64_t *targets = inputs ? find_slots(p, s->num_inputs, inputs, s->input_slots) : s->input_slots;
     for (int64_t i = 0; i < s->num_turns; i++) {
         s->turns[i].targets = targets;
         targets = find_slots(p, s->turns[i].node->num_edges, s->turns[i].node->edges, targets);

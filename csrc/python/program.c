@@ -131,11 +131,13 @@ static PyObject *describe_node(const dg_node *node) {
     const int num_links = node->chain ? node->chain->num_links : 0;
     PyObject *inputs = PyTuple_New(node->num_inputs), *links = PyTuple_New(num_links);
     bool fine = inputs && links;
-    for (int i = 0; fine && i < node->num_inputs + num_links; i++) {
-        const int link = i - node->num_inputs;
-        PyObject *item = link < 0 ? PyLong_FromLong(node->inputs[i])
-                                  : PyUnicode_FromString(dg_ops[node->chain->links[link].op].name);
-        fine = item && PyTuple_SetItem(link < 0 ? inputs : links, link < 0 ? i : link, item) == 0;
+    for (int i = 0; fine && i < node->num_inputs; i++) {
+        PyObject *input = PyLong_FromLong(node->inputs[i]);
+        fine = input && PyTuple_SetItem(inputs, i, input) == 0;
+    }
+    for (int i = 0; fine && i < num_links; i++) {
+        PyObject *name = PyUnicode_FromString(dg_ops[node->chain->links[i].op].name);
+        fine = name && PyTuple_SetItem(links, i, name) == 0;
     }
     PyObject *row = fine
                         ? Py_BuildValue("(sOLOON)", dg_ops[node->op].name, inputs,
