@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
+import limits
 import numpy as np
 import torch
 import workloads
@@ -47,11 +48,16 @@ def larger_inputs(threads: int, rounds: int) -> None:
 
 
 def more_threads(threads: int, rounds: int) -> None:
-    print(f"\n| workload | {threads} threads against 1 |\n|---|---|")
+    """The machine's own limits are timed in the same rounds: shared cores do not always add up."""
+    print(f"\n| {threads} threads against 1 | dsgraph | FMA loop | memory loop |\n|---|---|---|---|")
+    probes = [probe for pair in zip(limits.probes(1), limits.probes(threads), strict=True) for probe in pair]
+    loops, amounts = zip(*probes, strict=True)
     for name in workloads.BUILDERS:
         workload = workloads.build(name)
         calls = [replay(workload.module, workload.inputs(), count) for count in (1, threads)]
-        print(f"| {name} | {ratio(*calls, rounds):.2f}x |", flush=True)
+        rates = np.array([1, 1, *amounts])[:, None] / interleaved([*calls, *loops], rounds)
+        gains = np.median(rates[1::2] / rates[::2], axis=1)
+        print(f"| {name} | {' | '.join(f'{gain:.2f}x' for gain in gains)} |", flush=True)
 
 
 def sharing_the_cores(threads: int, rounds: int) -> None:
