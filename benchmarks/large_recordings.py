@@ -4,6 +4,7 @@ python benchmarks/large_recordings.py [--torch] [--ops 100000]
 """
 
 import argparse
+import ctypes
 import importlib
 import time
 
@@ -56,6 +57,7 @@ def example(library, start=0):
 
 def seconds_to_record(library, program, ops):
     graphed, x = dg.Graphed(program, strict=True), example(library)
+    ctypes.CDLL(None).malloc_trim(0)  # or only the larger size would pay for new pages
     start = time.process_time()
     graphed(x, ops)
     return time.process_time() - start
