@@ -112,15 +112,18 @@ PyObject *dg_run_recording(PyObject *self, PyObject *const *args, Py_ssize_t cou
     recording->outer_profiler = thread->c_profilefunc;
     recording->outer_profile = Py_XNewRef(thread->c_profileobj);
     PyEval_SetProfile(watch_calls, self);
+    if (thread->c_profileobj != self) /* out of memory, or an audit hook refused */
+        dg_give_up(recording->recorder, "limit", "Python could not set the profiler that watches its calls");
     dg_set_current_recorder(recording->recorder);
     PyObject *result = PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, keywords);
     dg_set_current_recorder(NULL);
     PyObject *type = NULL, *value = NULL, *traceback = NULL;
     PyErr_Fetch(&type, &value, &traceback);
-    if (thread->c_profileobj == self)
-        PyEval_SetProfile(recording->outer_profiler, recording->outer_profile);
-    else
+    if (thread->c_profileobj != self)
         dg_give_up(recording->recorder, "unsupported", "it starts or stops a profiler");
+    /* Twice, since one failure in an audit hook would leave the thread watched for good. */
+    for (int tries = 0; tries < 2 && thread->c_profileobj == self; tries++)
+        PyEval_SetProfile(recording->outer_profiler, recording->outer_profile);
     Py_CLEAR(recording->outer_profile);
     recording->outer_profiler = NULL;
     recording->running = false;

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import subprocess
+import types
 import warnings
 from pathlib import Path
 
@@ -143,10 +145,25 @@ def test_in_the_core_for_a_gpu(kind, phase, failing_malloc, long):
     assert fail_each(kind(dg, "cuda"), phase, failing_malloc, 1 if long or phase == "replay" else 13) > 2
 
 
+def nested_code(code):
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield constant
+            yield from nested_code(constant)
+
+
+@pytest.fixture(scope="module")
+def spare_references():
+    """Python 3.12 and 3.13 release a function's code twice if they cannot allocate the function."""
+    functions = [found for found in gc.get_objects() if type(found) is types.FunctionType]
+    codes = [code for function in functions for code in nested_code(function.__code__)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(codes * 100))
+
+
 @kinds
 @phases
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from closing generators
-def test_in_python(kind, phase, long, monkeypatch):
+def test_in_python(kind, phase, long, monkeypatch, spare_references):
     testcapi = pytest.importorskip("_testcapi")
     # These two are NumPy's work, and NumPy does not check all of its small allocations.
     monkeypatch.setattr(hidden_state, "fingerprint", lambda *_: [])
@@ -162,10 +179,10 @@ def test_in_python(kind, phase, long, monkeypatch):
                     bytes(100)
                 return result, True
             return result, False
-        except SystemError as error:
+        except (SystemError, RuntimeError) as error:
             if "_torch_" in str(error) and isinstance(error.__cause__, MemoryError):  # torch misreports it
                 raise MemoryError from error
-            if "Missing frame when calling profile" in str(error):  # and so does Python 3.12
+            if str(error).startswith(("Missing frame when calling", "can't allocate lock")):  # so does Python
                 raise MemoryError from error
             raise
         finally:

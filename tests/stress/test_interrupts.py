@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import warnings
@@ -128,6 +129,36 @@ def test_a_profiler_is_put_back(library):
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
+
+
+def test_stopping_the_profiler_declines(library):
+    def stops(x):
+        sys.setprofile(None)
+        return x + 1
+
+    with pytest.warns(dg.EagerWarning, match="starts or stops a profiler"):
+        assert dg.Graphed(stops)(library.ones(2)).tolist() == [2, 2]
+
+
+REFUSING_ONCE = """
+import itertools, sys
+import dsgraph as dg
+
+def audit(event, _, counter=itertools.count()):
+    if event == "sys.setprofile" and next(counter) == int(sys.argv[1]):
+        raise PermissionError
+
+sys.addaudithook(audit)
+print(dg.Graphed(lambda x: x + 1)(dg.ones(2)).tolist(), sys.getprofile())
+"""
+
+
+@pytest.mark.parametrize("refused", [0, 1], ids=["setting", "restoring"])
+def test_an_audit_hook_may_refuse_the_profiler(refused):
+    """In a process of its own, because an audit hook cannot be removed."""
+    run = subprocess.run([sys.executable, "-c", REFUSING_ONCE, str(refused)], capture_output=True, text=True)
+    assert run.stdout == "[2.0, 2.0] None\n" and "PermissionError" in run.stderr
+    assert ("could not set the profiler" in run.stderr) == (refused == 0)
 
 
 @contextlib.contextmanager

@@ -89,7 +89,7 @@ class Wrapper(_C.Cache):
     @property
     def _lock(self) -> "threading.RLock":
         """One for each process: a forked child's copy may be held by a thread that it does not have."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
     def reset(self) -> None:
         with self._lock:
