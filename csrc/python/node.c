@@ -73,16 +73,24 @@ static int node_clear(PyObject *self) {
     return 0;
 }
 
-/* Python's trashcan queues what lies deep in a chain, so a history of any length is freed in bounded stack.
- */
+/* The outermost call frees the nodes one by one, so a history of any length takes little stack. Python's
+ * trashcan would not do: in 3.13 it goes thousands of calls deep. */
 static void node_dealloc(PyObject *self) {
+    static _Thread_local NodeObject *waiting;
+    static _Thread_local bool is_freeing;
     PyObject_GC_UnTrack(self);
-    unlink_from_leaf(cast(self)); /* or the leaf could hand it out while it waits there */
-    // clang-format off
-    Py_TRASHCAN_BEGIN(self, node_dealloc)
-    dg_collected_dealloc(self);
-    Py_TRASHCAN_END
-    // clang-format on
+    unlink_from_leaf(cast(self)); /* or the leaf could hand it out while it waits */
+    cast(self)->next_to_free = waiting;
+    waiting = cast(self);
+    if (is_freeing)
+        return;
+    is_freeing = true;
+    while (waiting) {
+        NodeObject *node = waiting;
+        waiting = node->next_to_free;
+        dg_collected_dealloc((PyObject *)node);
+    }
+    is_freeing = false;
 }
 
 static PyObject *name_method(PyObject *self, PyObject *unused) {

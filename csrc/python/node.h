@@ -34,6 +34,7 @@ struct NodeObject {
     PyObject *context;  /* the leaf, or whatever else the rule needs */
     PyObject *hooks;    /* NULL, or a dict that dsgraph/autograd/_hooks.py fills */
     PyObject *weak_references;
+    NodeObject *next_to_free;
 };
 
 static inline NodeObject *dg_node_of(dg_grad_node *core) {
