@@ -300,14 +300,28 @@ static int walk_attributes(dg_walk *walk, PyObject *object, const char *const *n
 
 /* ---- Classes and their instances ---- */
 
+/* Python 3.13 gives no version to a class that has changed a thousand times, or to its subclasses. Torch's
+ * hook handles, for one, are counted in their class. */
+static int walk_class_without_version(dg_walk *walk, PyTypeObject *type) {
+    TRY(add_guard_if_wanted(walk, DG_GUARD_DICT, type->tp_dict));
+    TRY(dg_add_token(walk, (uint64_t)PyDict_GET_SIZE(type->tp_dict)));
+    PyObject *key = NULL, *value = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(type->tp_dict, &position, &key, &value);) {
+        TRY(add_identity(walk, key));
+        TRY(add_identity(walk, value));
+    }
+    return walk_field(walk, (PyObject *)type, &type->tp_mro);
+}
+
 static int walk_class(dg_walk *walk, PyTypeObject *type) {
     TRY(add_identity(walk, (PyObject *)type));
     if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE))
         return 0;
+    const uint64_t version = dg_class_version(type);
+    TRY(dg_add_token(walk, version));
+    if (!version)
+        return walk_class_without_version(walk, type);
     TRY(add_guard_if_wanted(walk, DG_GUARD_CLASS, (PyObject *)type));
-    if (!dg_class_version(type))
-        walk->problem = "a class that it uses is modified too often for Python to track";
-    TRY(dg_add_token(walk, type->tp_version_tag));
     return walk->is_state ? dg_walk_object(walk, type->tp_bases) : 0;
 }
 

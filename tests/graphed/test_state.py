@@ -99,6 +99,31 @@ def test_a_changed_target_is_noticed_on_the_next_call(change):
     assert follows(change) == (2, 2, 0)
 
 
+@pytest.mark.parametrize("where", ["state", "argument"])
+def test_a_class_that_has_changed_very_often_is_still_guarded(where):
+    """Python 3.13 stops giving versions to such a class."""
+    base, other = type("Base", (), {"gain": 2}), type("Other", (), {"gain": 5})
+    settings = type("Settings", (base,), {})()
+    for number in range(1100):
+        base.count = number
+        assert settings.count == number
+    args = [settings] if where == "argument" else []
+    graphed = dg.Graphed((lambda x, s: x * s.gain) if args else (lambda x: x * settings.gain), strict=True)
+    changes = [
+        lambda: None,
+        lambda: setattr(base, "gain", 3),
+        lambda: setattr(type(settings), "gain", 4),
+        lambda: delattr(type(settings), "gain"),
+        lambda: setattr(type(settings), "__bases__", (other,)),
+    ]
+    for change, gain in zip(changes, [2, 3, 4, 3, 5], strict=True):
+        change()
+        assert graphed(torch.ones(1), *args).item() == gain
+        replays = dg.stats(graphed).replays
+        assert graphed(torch.ones(1), *args).item() == gain
+        assert dg.stats(graphed).replays == replays + 1
+
+
 def test_a_module_that_is_converted_to_half_and_back():
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
     graphed = dg.Graphed(model, strict=True)
