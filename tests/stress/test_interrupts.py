@@ -175,16 +175,21 @@ def handling_sigint():
 def test_a_real_signal(library, phase, monkeypatch):
     subject = Writing(library)
     x, graphed, before = subject.input(), dg.Graphed(subject, strict=True), surroundings()
+
+    def call_until(dropped):
+        """A function, because in Python 3.13.0 a signal at the end of a loop passes a `with` around it."""
+        while not dropped:
+            if phase == "capture":
+                dg.reset(graphed)
+            graphed(x)
+
     for attempt in range(12):
         sender = threading.Timer(attempt / 2000, os.kill, (os.getpid(), signal.SIGINT))
         dropped = []
         monkeypatch.setattr(sys, "unraisablehook", lambda _, dropped=dropped: dropped.append(True))
         with handling_sigint(), contextlib.suppress(KeyboardInterrupt):
             sender.start()
-            while not dropped:
-                if phase == "capture":
-                    dg.reset(graphed)
-                graphed(x)
+            call_until(dropped)
         sender.join()
         assert surroundings() == before
         check_replays(graphed)
