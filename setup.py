@@ -24,6 +24,12 @@ VARIANTS = {"baseline": [], "float64": ["-DDG_DOUBLE"]}
 if platform.machine() == "x86_64":
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]  # no CPU has the first two without the third
     VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# Files that are built on one further instruction. They run only where csrc/cpu/isa.c has found it.
+EXTENSIONS = {
+    ("product_bytes.c", "avx2"): ["-mavxvnni"],
+    ("product_bytes.c", "avx512"): ["-mavx512vnni"],
+    ("product_bfloat16.c", "avx512"): ["-mavx512bf16"],
+}
 
 
 def compilations(source: str) -> list[tuple[str, list[str]]]:
@@ -31,11 +37,12 @@ def compilations(source: str) -> list[tuple[str, list[str]]]:
     if Path(source).parent != KERNELS:
         return [("common", [])]
     # The elementwise loops cover float64 in every build, and must round each op by itself.
-    is_loops = Path(source).name == "loops.c"
+    file = Path(source).name
+    contraction = [] if file == "loops.c" else ["-ffp-contract=fast"]
     return [
-        (name, [f"-DDG_VARIANT={name}", *flags, *([] if is_loops else ["-ffp-contract=fast"])])
+        (name, [f"-DDG_VARIANT={name}", *flags, *EXTENSIONS.get((file, name), []), *contraction])
         for name, flags in VARIANTS.items()
-        if not (is_loops and name == "float64")
+        if not (name == "float64" and (file == "loops.c" or file.startswith("product_")))
     ]
 
 

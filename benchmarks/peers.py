@@ -1,4 +1,4 @@
-"""Each way to run a torch module, set up as its own manual advises for latency in float32.
+"""Each way to run a torch module, set up as its own manual advises for latency, by default in float32.
 
 A builder takes (module, example arguments, threads). It gives a function that turns arguments into a call, so
 that converting them is not timed. Libraries are imported ahead of it by `load`.
@@ -6,8 +6,10 @@ that converting them is not timed. Libraries are imported ahead of it by `load`.
 
 import importlib
 import logging
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,22 +55,44 @@ def _exported(module: torch.nn.Module, args: Args) -> bytes:
     return torch.onnx.export(module, args, verbose=False).model_proto.SerializeToString()
 
 
-def onnx_runtime(module: torch.nn.Module, args: Args, threads: int) -> Bind:
+def _quantised(exported: bytes) -> bytes:
+    """As torchao does by default: only the products' weights, by output channel."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load_from_string(exported)
+    del model.graph.value_info[:]  # the quantiser infers these again, and trips over the exporter's
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        quantize_dynamic(model, file.name, op_types_to_quantize=["MatMul"], per_channel=True)
+        return Path(file.name).read_bytes()
+
+
+def onnx_runtime(module: torch.nn.Module, args: Args, threads: int, *, quantises: bool = False) -> Bind:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(_exported(module, args), options, ["CPUExecutionProvider"])
+    exported = _exported(module, args)
+    session = onnxruntime.InferenceSession(
+        _quantised(exported) if quantises else exported, options, ["CPUExecutionProvider"]
+    )
     names = [given.name for given in session.get_inputs()]
     return lambda args: partial(session.run, None, {n: x.numpy() for n, x in zip(names, args, strict=True)})
 
 
-def open_vino(module: torch.nn.Module, args: Args, threads: int) -> Bind:
+def open_vino_has_bfloat16() -> bool:
+    """Without the instructions, it takes a request for bfloat16 as one for float32."""
+    import openvino
+
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def open_vino(module: torch.nn.Module, args: Args, threads: int, *, precision: str = "f32") -> Bind:
     import openvino
 
     options = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
     }
     core = openvino.Core()

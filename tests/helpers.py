@@ -8,11 +8,12 @@ import torch
 
 import dsgraph as dg
 from dsgraph import _C
+from dsgraph._explain.programs import kept_by
 from dsgraph._record import session
 from dsgraph._wrapper.wrapper import wrapper_of
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-INTEGERS = ("uint8", "int32", "int64")
+INTEGERS = ("uint8", "int8", "int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 DEVICE = "cpu"
 """Where `randn` puts its tensors."""
@@ -62,6 +63,17 @@ def counts(graphed):
 def only_program(graphed):
     (replay,) = wrapper_of(graphed)[0].kept_replays()
     return replay.program
+
+
+def foreign_ops(graphed):
+    """The ops that torch runs in any of its programs."""
+    kept = kept_by({"": wrapper_of(graphed)[0]})
+    return [
+        each.entry.foreign_ops[node.index_attribute]
+        for each in kept
+        for node in each.nodes
+        if node.op == "foreign"
+    ]
 
 
 def build_programs_for(monkeypatch, device, *, tf32=False, asserts=False):

@@ -64,8 +64,8 @@ def noisy():
     return dg.nn.ReLU(), dg.ones(3)
 
 
-def complex_numbers():
-    return torch.nn.Identity(), torch.ones(2, dtype=torch.cfloat)
+def conjugates():
+    return torch.nn.Identity(), torch.ones(2, dtype=torch.cfloat).conj()
 
 
 def no_arguments():
@@ -130,7 +130,7 @@ def test_what_native_code_prints_stays_out_of_the_json(run, tmp_path):
 
 
 def test_a_model_whose_modules_all_decline_says_so(run):
-    status, out, _ = run("FILE:complex_numbers")
+    status, out, _ = run("FILE:conjugates")
     assert status == 0 and "none of its modules could be captured" in out
 
 

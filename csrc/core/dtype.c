@@ -16,23 +16,25 @@ dg_dtype dg_find_dtype(dg_encoding encoding, int64_t bytes) {
     return dtype;
 }
 
-#define ROW(id, b, u8, i32, i64, f16, bf16, f32, f64)                                         \
-    [DG_##id] = {[DG_BOOL] = DG_##b,      [DG_UINT8] = DG_##u8,    [DG_INT32] = DG_##i32,     \
-                 [DG_INT64] = DG_##i64,   [DG_FLOAT16] = DG_##f16, [DG_BFLOAT16] = DG_##bf16, \
+// clang-format off
+#define ROW(id, b, u8, i8, i32, i64, f16, bf16, f32, f64) \
+    [DG_##id] = {[DG_BOOL] = DG_##b, [DG_UINT8] = DG_##u8, [DG_INT8] = DG_##i8, [DG_INT32] = DG_##i32, \
+                 [DG_INT64] = DG_##i64, [DG_FLOAT16] = DG_##f16, [DG_BFLOAT16] = DG_##bf16, \
                  [DG_FLOAT32] = DG_##f32, [DG_FLOAT64] = DG_##f64}
 
 dg_dtype dg_promote(dg_dtype a, dg_dtype b) {
-    // clang-format off
+    /* Torch takes int16 for uint8 with int8. We cannot compute in that, and int32 holds it. */
     static const uint8_t promoted[DG_NUM_DTYPES][DG_NUM_DTYPES] = {
-        /* with       BOOL      UINT8     INT32     INT64     FLOAT16  BFLOAT16  FLOAT32  FLOAT64 */
-        ROW(BOOL,     BOOL,     UINT8,    INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
-        ROW(UINT8,    UINT8,    UINT8,    INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
-        ROW(INT32,    INT32,    INT32,    INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
-        ROW(INT64,    INT64,    INT64,    INT64,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
-        ROW(FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16, FLOAT32,  FLOAT32, FLOAT64),
-        ROW(BFLOAT16, BFLOAT16, BFLOAT16, BFLOAT16, BFLOAT16, FLOAT32, BFLOAT16, FLOAT32, FLOAT64),
-        ROW(FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32, FLOAT32,  FLOAT32, FLOAT64),
-        ROW(FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64, FLOAT64,  FLOAT64, FLOAT64),
+        /* with       BOOL      UINT8     INT8      INT32     INT64     FLOAT16  BFLOAT16  FLOAT32  FLOAT64 */
+        ROW(BOOL,     BOOL,     UINT8,    INT8,     INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(UINT8,    UINT8,    UINT8,    INT32,    INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(INT8,     INT8,     INT32,    INT8,     INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(INT32,    INT32,    INT32,    INT32,    INT32,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(INT64,    INT64,    INT64,    INT64,    INT64,    INT64,    FLOAT16, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16,  FLOAT16, FLOAT32,  FLOAT32, FLOAT64),
+        ROW(BFLOAT16, BFLOAT16, BFLOAT16, BFLOAT16, BFLOAT16, BFLOAT16, FLOAT32, BFLOAT16, FLOAT32, FLOAT64),
+        ROW(FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32,  FLOAT32, FLOAT32,  FLOAT32, FLOAT64),
+        ROW(FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64,  FLOAT64, FLOAT64,  FLOAT64, FLOAT64),
     };
     // clang-format on
     return promoted[a][b];
@@ -46,6 +48,9 @@ dg_scalar dg_scalar_load(dg_dtype dtype, const void *address) {
         break;
     case DG_UINT8:
         value.integer = *(const uint8_t *)address;
+        break;
+    case DG_INT8:
+        value.integer = (int64_t)(*(const int8_t *)address);
         break;
     case DG_INT32:
         value.integer = *(const int32_t *)address;
@@ -62,8 +67,11 @@ dg_scalar dg_scalar_load(dg_dtype dtype, const void *address) {
     case DG_FLOAT32:
         value.real = *(const float *)address;
         break;
-    default:
+    case DG_FLOAT64:
         value.real = *(const double *)address;
+        break;
+    default:
+        break;
     }
     return value;
 }
@@ -78,6 +86,7 @@ void dg_scalar_store(dg_scalar value, dg_dtype dtype, void *address) {
         *(uint8_t *)address = real != 0;
         break;
     case DG_UINT8:
+    case DG_INT8:
         *(uint8_t *)address = (uint8_t)integer;
         break;
     case DG_INT32:
@@ -95,7 +104,10 @@ void dg_scalar_store(dg_scalar value, dg_dtype dtype, void *address) {
     case DG_FLOAT32:
         *(float *)address = single;
         break;
-    default:
+    case DG_FLOAT64:
         *(double *)address = real;
+        break;
+    default:
+        memset(address, 0, (size_t)dg_itemsize(dtype));
     }
 }

@@ -5,28 +5,50 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The one table of dtypes: X(identifier, name, encoding, bytes, its type in CUDA source). Their order means
- * nothing. A new one also needs its promotions and its conversions, in dtype.c and cpu/kernels/loops.c. */
+/* The one table of dtypes: X(identifier, name, encoding, bytes, kind, its type in CUDA source). Their order
+ * means nothing. One that is not opaque also needs its promotions and its conversions, in dtype.c and
+ * cpu/kernels/loops.c. */
 // clang-format off
 #define DG_DTYPES(X) \
-    X(BOOL,     "bool",     TRUTH,    1, "bool") \
-    X(UINT8,    "uint8",    UNSIGNED, 1, "unsigned char") \
-    X(INT32,    "int32",    SIGNED,   4, "int") \
-    X(INT64,    "int64",    SIGNED,   8, "int64_t") \
-    X(FLOAT16,  "float16",  IEEE,     2, "float16") \
-    X(BFLOAT16, "bfloat16", BRAIN,    2, "bfloat16") \
-    X(FLOAT32,  "float32",  IEEE,     4, "float") \
-    X(FLOAT64,  "float64",  IEEE,     8, "double")
+    X(BOOL,        "bool",          TRUTH,    1,  BOOLS,    "bool") \
+    X(UINT8,       "uint8",         UNSIGNED, 1,  INTEGERS, "unsigned char") \
+    X(INT8,        "int8",          SIGNED,   1,  INTEGERS, "signed char") \
+    X(INT32,       "int32",         SIGNED,   4,  INTEGERS, "int") \
+    X(INT64,       "int64",         SIGNED,   8,  INTEGERS, "int64_t") \
+    X(FLOAT16,     "float16",       IEEE,     2,  FLOATS,   "float16") \
+    X(BFLOAT16,    "bfloat16",      BRAIN,    2,  FLOATS,   "bfloat16") \
+    X(FLOAT32,     "float32",       IEEE,     4,  FLOATS,   "float") \
+    X(FLOAT64,     "float64",       IEEE,     8,  FLOATS,   "double") \
+    X(INT16,       "int16",         SIGNED,   2,  OPAQUE,   "Opaque<2>") \
+    X(UINT16,      "uint16",        UNSIGNED, 2,  OPAQUE,   "Opaque<2>") \
+    X(UINT32,      "uint32",        UNSIGNED, 4,  OPAQUE,   "Opaque<4>") \
+    X(UINT64,      "uint64",        UNSIGNED, 8,  OPAQUE,   "Opaque<8>") \
+    X(FLOAT8_E4M3, "float8_e4m3fn", E4M3,     1,  OPAQUE,   "Opaque<1>") \
+    X(FLOAT8_E5M2, "float8_e5m2",   E5M2,     1,  OPAQUE,   "Opaque<1>") \
+    X(COMPLEX32,   "complex32",     COMPLEX,  4,  OPAQUE,   "Opaque<4>") \
+    X(COMPLEX64,   "complex64",     COMPLEX,  8,  OPAQUE,   "Opaque<8>") \
+    X(COMPLEX128,  "complex128",    COMPLEX,  16, OPAQUE,   "Opaque<16>")
 // clang-format on
 
 #define DG_DTYPE_ID(id, ...) DG_##id,
 typedef enum { DG_DTYPES(DG_DTYPE_ID) DG_NUM_DTYPES } dg_dtype;
 
 /* What the bits mean. With a size, this is how NumPy and DLPack name a dtype too. */
-typedef enum { DG_TRUTH, DG_UNSIGNED, DG_SIGNED, DG_IEEE, DG_BRAIN, DG_NUM_ENCODINGS } dg_encoding;
+typedef enum {
+    DG_TRUTH,
+    DG_UNSIGNED,
+    DG_SIGNED,
+    DG_IEEE,
+    DG_BRAIN,
+    DG_E4M3,
+    DG_E5M2,
+    DG_COMPLEX,
+    DG_NUM_ENCODINGS
+} dg_encoding;
 
-/* Bits, so that an op can name the kinds that it takes. A higher kind wins a promotion. */
-typedef enum { DG_BOOLS = 1, DG_INTEGERS = 2, DG_FLOATS = 4 } dg_kind;
+/* Bits, so that an op can name the kinds that it takes. A higher kind wins a promotion. Opaque elements can
+ * only be copied: they pass between torch's ops inside a program, and no user's Tensor has them. */
+typedef enum { DG_BOOLS = 1, DG_INTEGERS = 2, DG_FLOATS = 4, DG_OPAQUE = 8 } dg_kind;
 
 #define DG_DTYPE_BYTES(id, name, encoding, bytes, ...) bytes,
 static inline int64_t dg_itemsize(dg_dtype dtype) {
@@ -40,11 +62,10 @@ static inline dg_encoding dg_encoding_of(dg_dtype dtype) {
     return encodings[dtype];
 }
 
+#define DG_DTYPE_KIND(id, name, encoding, bytes, kind, ...) DG_##kind,
 static inline dg_kind dg_kind_of(dg_dtype dtype) {
-    const dg_encoding encoding = dg_encoding_of(dtype);
-    if (encoding == DG_IEEE || encoding == DG_BRAIN)
-        return DG_FLOATS;
-    return encoding == DG_TRUTH ? DG_BOOLS : DG_INTEGERS;
+    static const uint8_t kinds[] = {DG_DTYPES(DG_DTYPE_KIND)};
+    return kinds[dtype];
 }
 
 static inline bool dg_is_half(dg_dtype dtype) {
@@ -65,7 +86,7 @@ const char *dg_dtype_name(dg_dtype dtype);
 dg_dtype dg_find_dtype(dg_encoding encoding, int64_t bytes);
 dg_dtype dg_promote(dg_dtype a, dg_dtype b);
 
-/* One value of any dtype: `real` for the floats, `integer` for the rest. */
+/* One value: `real` for the floats, `integer` for the rest. An opaque one loads and stores as zero. */
 typedef struct {
     dg_kind kind;
     int64_t integer;

@@ -19,7 +19,7 @@ typedef struct {
     dg_job job;           /* `run` is NULL for elementwise steps and cat */
     dg_chain_plan *chain; /* the whole step, the epilogue, or the copy out of the staged output */
     dg_chain_plan *start; /* copies the first input to the output, for a job that writes only part of that */
-    bool output_staged;
+    enum { IN_OUTPUT, HANDED_OVER, STAGED_BY_TILES, STAGED_WHOLE } results; /* where the job puts its own */
     int64_t output_offset;
     int num_transfers;
     transfer transfers[];
@@ -96,14 +96,18 @@ static bool same_form(const dg_layout *a, const dg_layout *b) {
 }
 
 static void describe_job(const dg_step *step, dg_job *job) {
-    *job = (dg_job){
-        .op = step->op, .attrs = step->attrs, .num_inputs = dg_step_own_inputs(step), .given = step->inputs};
+    *job = (dg_job){.op = step->op,
+                    .attrs = step->attrs,
+                    .num_inputs = dg_step_own_inputs(step),
+                    .dtype = step->inputs[0].dtype,
+                    .given = step->inputs};
     const dg_family family = dg_ops[step->op].family;
-    const dg_dtype dtype = step->inputs[0].dtype;
-    const bool widen = dg_is_half(dtype) && family != DG_FAMILY_GATHER && family != DG_FAMILY_PUT;
-    for (int i = 0; i < job->num_inputs; i++)
-        job->inputs[i] =
-            widen && dg_is_half(step->inputs[i].dtype) ? widened(&step->inputs[i]) : step->inputs[i];
+    const bool widen = dg_is_half(job->dtype) && family != DG_FAMILY_GATHER && family != DG_FAMILY_PUT;
+    for (int i = 0; i < job->num_inputs; i++) {
+        const bool is_narrow =
+            (widen && dg_is_half(step->inputs[i].dtype)) || (i == 1 && step->attrs.converts);
+        job->inputs[i] = is_narrow ? widened(&step->inputs[i]) : step->inputs[i];
+    }
     job->output = step->output;
     job->output.dtype = job->inputs[0].dtype;
     if (family == DG_FAMILY_GATHER)
@@ -111,7 +115,7 @@ static void describe_job(const dg_step *step, dg_job *job) {
     else if (family == DG_FAMILY_PUT)
         dg_prepare_put(job);
     else
-        dg_cpu_kernels(job->output.dtype)->prepare[family](job);
+        dg_cpu_kernel(family, job->dtype, &job->dots)(job);
     job->given = NULL;
 }
 
@@ -119,24 +123,28 @@ static bool stage_inputs(const dg_step *step, cpu_kernel *kernel) {
     for (int i = 0; i < kernel->job.num_inputs; i++) {
         dg_layout from = step->inputs[i];
         dg_layout to = kernel->job.inputs[i];
-        if (same_form(&from, &to) || dg_numel(&to) == 0)
+        const dg_dtype meant = i == 1 && step->attrs.converts ? kernel->job.dtype : from.dtype;
+        const bool rounds = from.dtype == DG_FLOAT32 && dg_is_half(meant) && !kernel->job.in_place[i];
+        if ((same_form(&from, &to) && !rounds) || dg_numel(&to) == 0)
             continue;
         for (int axis = 0; axis < to.rank; axis++)
             if (to.strides[axis] == 0)
                 from.shape[axis] = to.shape[axis] = 1;
+        const dg_chain rounding = {1, 2, {{DG_OP_CAST, meant, {0}}, {DG_OP_CAST, DG_FLOAT32, {1}}}};
         kernel->transfers[i] =
-            (transfer){dg_copy_prepare(&from, &to), reserve_scratch(kernel, dg_bytes(&to))};
+            (transfer){rounds ? dg_chain_prepare(&rounding, &from, &to) : dg_copy_prepare(&from, &to),
+                       reserve_scratch(kernel, dg_bytes(&to))};
         if (!kernel->transfers[i].copy)
             return false;
     }
     return true;
 }
 
-/* An epilogue runs in place, tile by tile, if it can. Otherwise the job writes to scratch memory, and the
- * epilogue, or a plain copy, brings that to the output. */
+/* An epilogue runs tile by tile if it can, and in place unless it changes the dtype. Otherwise the job writes
+ * to scratch memory, and the epilogue, or a plain copy, brings that to the output. */
 static bool finish_output(const dg_step *step, cpu_kernel *kernel) {
     const dg_job *job = &kernel->job;
-    bool in_place = same_form(&job->output, &step->output);
+    const bool in_place = same_form(&job->output, &step->output);
     if (in_place && !step->chain)
         return true;
     const dg_chain chain = step->chain ? *step->chain : dg_chain_of(DG_OP_CAST, step->output.dtype);
@@ -145,13 +153,17 @@ static bool finish_output(const dg_step *step, cpu_kernel *kernel) {
     for (int i = 1; i < chain.num_inputs; i++)
         inputs[i] = step->inputs[job->num_inputs + i - 1];
     const dg_dtype head = step->chain ? dg_step_own_dtype(step) : job->output.dtype; /* the copy rounds */
-    if (in_place)
-        kernel->chain = dg_epilogue_prepare(&chain, inputs, &job->output, head, job->width, &in_place);
-    if (!in_place) {
-        kernel->output_staged = true;
+    bool by_tiles = job->width > 0 && dg_same_strides(&job->output, &step->output);
+    if (by_tiles)
+        kernel->chain = dg_epilogue_prepare(&chain, inputs, &step->output, head, job->width, &by_tiles);
+    if (!by_tiles)
+        kernel->chain = dg_epilogue_prepare(&chain, inputs, &step->output, head, 0, &(bool){false});
+    kernel->results = !by_tiles            ? STAGED_WHOLE
+                      : in_place           ? IN_OUTPUT
+                      : job->can_hand_over ? HANDED_OVER
+                                           : STAGED_BY_TILES;
+    if (kernel->results == STAGED_WHOLE || kernel->results == STAGED_BY_TILES)
         kernel->output_offset = reserve_scratch(kernel, dg_bytes(&job->output));
-        kernel->chain = dg_epilogue_prepare(&chain, inputs, &step->output, head, 0, &in_place);
-    }
     return kernel->chain != NULL;
 }
 
@@ -187,7 +199,9 @@ static dg_status launch_job(const cpu_kernel *kernel, char *const *inputs, char 
                             dg_error *error) {
     const dg_job *job = &kernel->job;
     dg_call call = {.job = job, .scratch = scratch, .error = error};
-    call.output = kernel->output_staged ? scratch + kernel->output_offset : output;
+    call.output = kernel->results == IN_OUTPUT     ? output
+                  : kernel->results == HANDED_OVER ? NULL
+                                                   : scratch + kernel->output_offset;
     for (int i = 0; i < job->num_inputs; i++) {
         const transfer *staging = &kernel->transfers[i];
         call.inputs[i] = staging->copy ? scratch + staging->offset : inputs[i];
@@ -199,10 +213,11 @@ static dg_status launch_job(const cpu_kernel *kernel, char *const *inputs, char 
     if (!kernel->chain)
         return job->run(&call);
     dg_chain_call chain;
-    dg_chain_bind(&chain, kernel->chain, call.output, inputs + job->num_inputs, output);
-    call.epilogue = kernel->output_staged ? NULL : &chain;
+    dg_chain_bind(&chain, kernel->chain, call.output ? call.output : output, inputs + job->num_inputs,
+                  output);
+    call.epilogue = kernel->results == STAGED_WHOLE ? NULL : &chain;
     DG_TRY(job->run(&call));
-    if (kernel->output_staged)
+    if (kernel->results == STAGED_WHOLE)
         dg_chain_run(&chain);
     return dg_chain_status(&chain, error);
 }

@@ -28,10 +28,18 @@ typedef struct {
 /* `first` is input 0 and `rest` are the others. */
 void dg_chain_bind(dg_chain_call *call, const dg_chain_plan *plan, char *first, char *const *rest,
                    char *output);
+const char *dg_chain_output(const dg_chain_call *call);
+int64_t dg_chain_output_itemsize(const dg_chain_call *call);
 /* The first of `rest` that lies as the output does, such as a residual, or NULL. */
 const char *dg_chain_companion(const dg_chain_call *call);
-/* Runs part of the output on the calling thread. */
-void dg_chain_run_tile(dg_chain_call *call, int64_t row, int64_t rows, int64_t column, int64_t columns);
+
+typedef struct {
+    int64_t row, rows, column, columns;
+} dg_tile;
+
+/* Runs part of the output on the calling thread. Unless `first` is NULL, it holds that part of input 0,
+ * densely. */
+void dg_chain_run_tile(dg_chain_call *call, dg_tile tile, char *first);
 /* Runs all of it, on as many threads as it is worth. */
 void dg_chain_run(dg_chain_call *call);
 /* Whether everything that ran went well. */

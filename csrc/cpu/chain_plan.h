@@ -26,6 +26,7 @@ typedef struct {
 
 struct dg_chain_plan {
     int num_operands;
+    int64_t first_itemsize, output_itemsize;
     int rank; /* at least 2; the last axis runs along a row */
     int64_t shape[DG_MAX_RANK + 2];
     int64_t block_elements;

@@ -178,6 +178,13 @@ static bool feeds_cheap_op(const dg_chain *chain, int i) {
            next->args[0] == value && count_uses(chain, value) == 1;
 }
 
+static bool is_last_cast_to_byte(const dg_chain *chain, int i, const dg_dtype *dtypes) {
+    const dg_link *link = &chain->links[i];
+    return i == chain->num_links - 1 && link->op == DG_OP_CAST &&
+           (link->dtype == DG_INT8 || link->dtype == DG_UINT8) &&
+           class_of(dtypes[link->args[0]]) == DG_CLASS_FLOAT;
+}
+
 static void emit_chain(planner *p, const dg_chain *chain) {
     int values[DG_MAX_CHAIN_INPUTS + DG_MAX_LINKS] = {0};
     dg_dtype dtypes[DG_MAX_CHAIN_INPUTS + DG_MAX_LINKS] = {0};
@@ -199,6 +206,12 @@ static void emit_chain(planner *p, const dg_chain *chain) {
             link.args[arity++] = terms[terms[0] == chain->num_inputs + i];
             i++;
             loop = p->loops->scaled[feeds_cheap_op(chain, i) ? chain->links[++i].op : DG_OP_CAST];
+        }
+        if (is_last_cast_to_byte(chain, i, dtypes)) {
+            const dg_link widening = {.op = DG_OP_CAST, .dtype = DG_FLOAT32};
+            const int floats = convert(p, values[link.args[0]], dtypes[link.args[0]], &widening);
+            emit_unary(p, p->loops->store_float_as_byte, link.dtype, floats);
+            return;
         }
         int sources[3] = {0};
         for (int j = 0; j < 3; j++)
@@ -243,8 +256,9 @@ static int assign_registers(planner *p) {
 
 static dg_chain_plan *finish(planner *p, const dg_chain *chain, bool transposed) {
     const dg_dtype dtype = p->dtypes[p->num_operands - 1];
-    if (chain->num_links == 1 && chain->links[0].op == DG_OP_CAST && p->dtypes[0] == dtype &&
-        p->head == dtype)
+    const bool only_copies = chain->num_links == 1 && chain->links[0].op == DG_OP_CAST &&
+                             p->dtypes[0] == dtype && p->head == dtype;
+    if (only_copies || dg_kind_of(dtype) == DG_OPAQUE)
         emit_unary(p, p->loops->copy[dtype], dtype, 0);
     else
         emit_chain(p, chain);
@@ -261,6 +275,8 @@ static dg_chain_plan *finish(planner *p, const dg_chain *chain, bool transposed)
     if (!plan)
         return NULL;
     plan->num_operands = p->num_operands;
+    plan->first_itemsize = dg_itemsize(p->dtypes[0]);
+    plan->output_itemsize = dg_itemsize(dtype);
     plan->rank = p->rank;
     for (int axis = 0; axis < p->rank; axis++) {
         plan->shape[axis] = p->shape[axis];

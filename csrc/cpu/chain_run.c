@@ -16,6 +16,14 @@ void dg_chain_bind(dg_chain_call *call, const dg_chain_plan *plan, char *first, 
     atomic_init(&call->divided_by_zero, false);
 }
 
+const char *dg_chain_output(const dg_chain_call *call) {
+    return call->operands[call->plan->num_operands - 1];
+}
+
+int64_t dg_chain_output_itemsize(const dg_chain_call *call) {
+    return call->plan->output_itemsize;
+}
+
 const char *dg_chain_companion(const dg_chain_call *call) {
     const dg_chain_plan *plan = call->plan;
     const int output = plan->num_operands - 1;
@@ -70,18 +78,24 @@ static int64_t locate_row(const dg_chain_call *call, int64_t row, char **starts)
     return run;
 }
 
-void dg_chain_run_tile(dg_chain_call *call, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+void dg_chain_run_tile(dg_chain_call *call, dg_tile tile, char *first) {
     const dg_chain_plan *plan = call->plan;
+    const int64_t rows = tile.rows, column = tile.column, columns = tile.columns;
     const int64_t block_columns = dg_min(columns, plan->block_columns);
     const int64_t block_rows = rows == 1 ? 1 : plan->block_elements / block_columns;
     dg_block values[DG_MAX_OPERANDS + DG_MAX_INSTRUCTIONS];
     char *starts[DG_MAX_OPERANDS] = {0}, *registers = register_file;
-    for (const int64_t end = row + rows; row < end;) {
+    for (int64_t row = tile.row, end = row + rows; row < end;) {
         const int64_t height = dg_min(dg_min(block_rows, end - row), locate_row(call, row, starts));
         for (int64_t done = 0; done < columns; done += block_columns) {
             for (int i = 0; i < plan->num_operands; i++) {
                 const int64_t *strides = &plan->strides[i][plan->rank - 2];
                 values[i] = (dg_block){starts[i] + (column + done) * strides[1], strides[0], strides[1]};
+            }
+            if (first) {
+                const int64_t itemsize = plan->first_itemsize;
+                values[0] = (dg_block){first + ((row - tile.row) * columns + done) * itemsize,
+                                       columns * itemsize, itemsize};
             }
             run_block(call, registers, values, height, dg_min(block_columns, columns - done));
         }
@@ -100,8 +114,10 @@ static void run_task(const void *context, int64_t task, int thread) {
     const tiling *t = context;
     const int64_t row = task / t->tasks_across * t->task_rows;
     const int64_t column = task % t->tasks_across * t->task_columns;
-    dg_chain_run_tile(t->call, row, dg_min(t->task_rows, t->rows - row), column,
-                      dg_min(t->task_columns, t->columns - column));
+    dg_chain_run_tile(t->call,
+                      (dg_tile){row, dg_min(t->task_rows, t->rows - row), column,
+                                dg_min(t->task_columns, t->columns - column)},
+                      NULL);
 }
 
 void dg_chain_run(dg_chain_call *call) {
@@ -111,7 +127,7 @@ void dg_chain_run(dg_chain_call *call) {
         t.rows *= plan->shape[axis];
     const int threads = dg_threads_for((double)(t.rows * t.columns) * (0.3 + 0.3 * plan->num_instructions));
     if (threads == 1) {
-        dg_chain_run_tile(call, 0, t.rows, 0, t.columns);
+        dg_chain_run_tile(call, (dg_tile){0, t.rows, 0, t.columns}, NULL);
         return;
     }
     t.task_columns = dg_min(t.columns, plan->block_columns * (TASK_ELEMENTS / plan->block_elements));

@@ -28,6 +28,7 @@ typedef struct {
     dg_loop *load[DG_NUM_DTYPES][DG_NUM_DTYPES];
     /* From rows in the dtype's class to any strides. */
     dg_loop *store[DG_NUM_DTYPES];
+    dg_loop *store_float_as_byte; /* quantising is common, and int64 is a slow way round */
     /* Bit for bit, between any strides. */
     dg_loop *copy[DG_NUM_DTYPES];
 } dg_loop_set;
@@ -38,7 +39,14 @@ typedef struct {
 } dg_kernel_set;
 
 const dg_loop_set *dg_cpu_loops(void);
-/* Those for float64 are built for the baseline only. Any other dtype has float32's. */
-const dg_kernel_set *dg_cpu_kernels(dg_dtype dtype);
+/* Those for float64 are built for the baseline only. Any other dtype has float32's. Sets `dots` to the
+ * instructions that this kernel may use. */
+dg_prepare *dg_cpu_kernel(dg_family family, dg_dtype dtype, unsigned *dots);
+
+/* The bytes in one core's data caches. */
+typedef struct {
+    int64_t first, second;
+} dg_caches;
+dg_caches dg_cpu_caches(void);
 
 #endif

@@ -9,12 +9,15 @@
 
 enum { DG_MAX_JOB_INPUTS = 4 };
 
+/* Instructions that multiply several narrow neighbours and add them to one 32-bit sum. */
+enum { DG_BYTE_DOTS = 1, DG_BFLOAT16_DOTS = 2 };
+
 typedef struct dg_job dg_job;
 
 typedef struct {
     const dg_job *job;
     char *inputs[DG_MAX_JOB_INPUTS];
-    char *output;
+    char *output; /* NULL if a job that `can_hand_over` is to do so */
     char *scratch;
     dg_chain_call *epilogue; /* may be NULL */
     dg_error *error;
@@ -24,16 +27,27 @@ struct dg_job {
     dg_op op;
     dg_attrs attrs;
     int num_inputs;
-    /* These arrive as the step has them, with half types as float32. Preparing may change them. */
+    dg_dtype dtype; /* of the first operand as the step has it, which a product's second is converted to */
+    unsigned dots;
+    /* These arrive as the step has them, with half types and converted ones as float32. Preparing may change
+     * them. */
     dg_layout inputs[DG_MAX_JOB_INPUTS];
     dg_layout output;
-    const dg_layout *given; /* while preparing: the step's own, for a kernel that reads a half type itself */
+    const dg_layout *given; /* while preparing: the step's own, */
     /* Preparing sets these. */
     dg_status (*run)(const dg_call *call);
     int threads;
     int64_t scratch_bytes;
-    int64_t width; /* of the rows in which the kernel passes its dense output to dg_finish_tile */
+    int64_t width;      /* of the rows in which the kernel passes its dense output to dg_finish_tile, or 0 */
+    bool can_hand_over; /* it can make its tiles in scratch memory, for dg_hand_over_tile */
+    bool in_place[DG_MAX_JOB_INPUTS]; /* set by dg_read_in_place */
 };
+
+/* Says that the kernel converts this input itself. */
+static inline void dg_read_in_place(dg_job *job, int input) {
+    job->inputs[input] = job->given[input];
+    job->in_place[input] = true;
+}
 
 typedef void dg_prepare(dg_job *job);
 
@@ -41,7 +55,12 @@ typedef void dg_prepare(dg_job *job);
 static inline void dg_finish_tile(const dg_call *call, int64_t row, int64_t rows, int64_t column,
                                   int64_t columns) {
     if (call->epilogue)
-        dg_chain_run_tile(call->epilogue, row, rows, column, columns);
+        dg_chain_run_tile(call->epilogue, (dg_tile){row, rows, column, columns}, NULL);
+}
+
+/* The same for a tile that lies densely at `results`. The epilogue writes it to the output, in any dtype. */
+static inline void dg_hand_over_tile(const dg_call *call, dg_tile tile, char *results) {
+    dg_chain_run_tile(call->epilogue, tile, results);
 }
 
 static inline void dg_want_channels_last(dg_layout *layout) {

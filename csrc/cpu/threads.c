@@ -29,9 +29,12 @@ void dg_cpu_set_threads(int count) {
 }
 
 int dg_threads_for(double cycles) {
+    const double worthwhile = cycles / CYCLES_PER_THREAD;
     const int limit = thread_limit;
-    /* All or one: OpenMP ends and restarts threads when the size of its team changes. */
-    return cycles >= 2 * CYCLES_PER_THREAD ? limit : 1;
+    /* The whole team has to meet at the end, however few of it work, and a large one takes longer to. */
+    if (worthwhile < 2 || worthwhile * worthwhile < limit)
+        return 1;
+    return worthwhile < limit ? (int)worthwhile : limit;
 }
 
 void dg_parallel(int threads, int64_t tasks, dg_task *run, const void *context) {
@@ -48,13 +51,16 @@ void dg_parallel(int threads, int64_t tasks, dg_task *run, const void *context) 
         atomic_init(&queues[i].next, dg_ceil_div(tasks * i, threads));
         queues[i].end = dg_ceil_div(tasks * (i + 1), threads);
     }
-#pragma omp parallel num_threads(threads)
+    /* OpenMP ends and restarts threads when the size of its team changes, so the rest of it comes and idles.
+     */
+#pragma omp parallel num_threads(dg_max(threads, thread_limit))
     {
         const int thread = omp_get_thread_num();
-        for (int i = 0; i < threads; i++) {
+        for (int i = 0; thread < threads && i < threads; i++) {
             const int owner = (thread + i) % threads;
             int64_t task = 0;
-            while ((task = atomic_fetch_add(&queues[owner].next, 1)) < queues[owner].end)
+            while (queues[owner].next < queues[owner].end &&
+                   (task = atomic_fetch_add(&queues[owner].next, 1)) < queues[owner].end)
                 run(context, task, thread);
         }
     }

@@ -6,7 +6,7 @@
 
 void dg_threads_init(void);
 
-/* How many threads are worth waking for a job of about this many cycles. */
+/* How many threads a job of about this many cycles is worth. */
 int dg_threads_for(double cycles);
 
 /* `thread` is below the `threads` that were asked for, and indexes per-thread scratch. */

@@ -1,5 +1,5 @@
-/* Plans a convolution. cuDNN wants its three tensors dense and in one format, so any that differ are staged:
- * the filters too, on every call, since no copy of a weight is kept. */
+/* Plans a convolution or its transpose. cuDNN wants its three tensors dense and in one format, so any that
+ * differ are staged: the filters too, on every call, since no copy of a weight is kept. */
 #include "cuda/cudnn.h"
 #include "cuda/plan.h"
 
@@ -27,7 +27,9 @@ static dg_conv_problem problem_in(const dg_step *step, bool channels_last, dg_la
     const dg_attrs *attrs = &step->attrs;
     /* cuDNN gives the dtype that it takes. TF32 holds either half type exactly, and uses the tensor cores. */
     const dg_dtype dtype = dg_step_own_dtype(step);
-    dg_conv_problem problem = {.dtype = dtype, .tf32 = attrs->tf32 || attrs->widens};
+    dg_conv_problem problem = {.dtype = dtype,
+                               .tf32 = attrs->tf32 || attrs->widens,
+                               .transposed = step->op == DG_OP_CONV_TRANSPOSE2D};
     for (int i = 0; i < 2; i++) {
         problem.stride[i] = attrs->stride[i];
         problem.padding[i] = attrs->padding[i];
@@ -54,7 +56,8 @@ static dg_place lying_as(dg_planner *p, int input, const dg_layout *layout) {
 void dg_plan_conv(dg_planner *p) {
     const dg_step *step = p->step;
     /* These are bound by memory, so it is taking the epilogue along that counts. */
-    if (step->attrs.groups == step->inputs[0].shape[1] && step->attrs.groups == step->output.shape[1]) {
+    if (step->op == DG_OP_CONV2D && step->attrs.groups == step->inputs[0].shape[1] &&
+        step->attrs.groups == step->output.shape[1]) {
         dg_plan_depthwise(p);
         return;
     }

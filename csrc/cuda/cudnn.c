@@ -71,6 +71,20 @@ static dg_status describe_tensors(dg_convolution *c, dg_error *error) {
     return DG_OK;
 }
 
+/* What cuDNN calls an operation and its parts. To it, a transposed convolution is a gradient. */
+static const struct operation_names {
+    int kind, image, filters, result, window, alpha, beta;
+} operations[] = {
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA},
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA},
+};
+
 static dg_status describe_graph(void *handle, dg_convolution *c, dg_error *error) {
     const dg_conv_problem *problem = &c->problem;
     const bool doubles = problem->dtype == DG_FLOAT64;
@@ -90,13 +104,11 @@ static dg_status describe_graph(void *handle, dg_convolution *c, dg_error *error
                            {CUDNN_ATTR_CONVOLUTION_DILATIONS, CUDNN_TYPE_INT64, 2, problem->dilation},
                            {CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, CUDNN_TYPE_INT64, 2, problem->stride}),
                 error));
-    DG_TRY(make(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, &d[OPERATION],
-                ATTRIBUTES({CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, other, 1, &d[IMAGE]},
-                           {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, other, 1, &d[FILTERS]},
-                           {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, other, 1, &d[RESULT]},
-                           {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, other, 1, &d[WINDOW]},
-                           {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, scalar, 1, one},
-                           {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, scalar, 1, &zero}),
+    const struct operation_names *names = &operations[problem->transposed];
+    DG_TRY(make(names->kind, &d[OPERATION],
+                ATTRIBUTES({names->image, other, 1, &d[IMAGE]}, {names->filters, other, 1, &d[FILTERS]},
+                           {names->result, other, 1, &d[RESULT]}, {names->window, other, 1, &d[WINDOW]},
+                           {names->alpha, scalar, 1, one}, {names->beta, scalar, 1, &zero}),
                 error));
     return make(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, &d[GRAPH],
                 ATTRIBUTES({CUDNN_ATTR_OPERATIONGRAPH_OPS, other, 1, &d[OPERATION]},

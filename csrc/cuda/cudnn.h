@@ -1,4 +1,4 @@
-/* Forward convolutions through cuDNN's backend API. Planning takes milliseconds, so plans are cached. */
+/* Convolutions through cuDNN's backend API. Planning takes milliseconds, so plans are cached. */
 #ifndef DG_CUDA_CUDNN_H
 #define DG_CUDA_CUDNN_H
 
@@ -6,7 +6,7 @@
 
 /* Has no padding, so that it can be compared as bytes. Addresses will pass dg_is_aligned. */
 typedef struct {
-    int64_t dtype, tf32;
+    int64_t dtype, tf32, transposed;
     int64_t shapes[3][4], strides[3][4]; /* of the image, the filters and the result */
     int64_t stride[2], padding[2], dilation[2];
 } dg_conv_problem;

@@ -338,7 +338,30 @@ void dg_plan_product(dg_planner *p, dg_array a, dg_array b, double scale, const 
     dg_plan_epilogue(p, &result, &rest);
 }
 
+static dg_array staged_as(dg_planner *p, dg_array x, dg_dtype dtype) {
+    dg_layout dense = dg_row_major(&x.layout);
+    dense.dtype = dtype;
+    return dg_staged(p, &x, &dense);
+}
+
+/* cuBLASLt takes int8 in a few layouts only, and float64 is exact for it. The way back, through int64, wraps.
+ */
+static void plan_byte_product(dg_planner *p) {
+    dg_layout layout = dg_row_major(&p->step->output);
+    layout.dtype = DG_FLOAT64;
+    const dg_array sums = dg_temporary(p, &layout);
+    const dg_array a = staged_as(p, dg_input(p, 0), DG_FLOAT64), b = staged_as(p, dg_input(p, 1), DG_FLOAT64);
+    const dg_epilogue plain = dg_plain_epilogue(&sums), epilogue = dg_own_epilogue(p);
+    dg_plan_product(p, a, b, 1, &plain);
+    const dg_array whole = staged_as(p, sums, DG_INT64);
+    dg_plan_map(p, &whole, &epilogue);
+}
+
 void dg_plan_matmul(dg_planner *p) {
+    if (p->step->inputs[0].dtype == DG_INT8 && dg_numel(&p->step->inputs[0]) > 0) {
+        plan_byte_product(p);
+        return;
+    }
     const dg_epilogue epilogue = dg_own_epilogue(p);
     dg_plan_product(p, dg_input(p, 0), dg_input(p, 1), 1, &epilogue);
 }

@@ -212,7 +212,8 @@ static void plan_rescale(dg_planner *p, reduction r, const dg_epilogue *epilogue
 void dg_plan_softmax(dg_planner *p) {
     const dg_array x = dg_input(p, 0);
     const dg_epilogue epilogue = dg_own_epilogue(p);
-    plan_rescale(p, reduction_along(&x, "Softmax", INT64_C(1) << p->step->attrs.axis, false), &epilogue);
+    const char *fold = p->step->op == DG_OP_SOFTMAX ? "Softmax" : "LogSoftmax";
+    plan_rescale(p, reduction_along(&x, fold, INT64_C(1) << p->step->attrs.axis, false), &epilogue);
 }
 
 void dg_plan_safe_softmax(dg_planner *p, const dg_array *scores) {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define TYPE_TEXT(id, name, encoding, bytes, text) text,
+#define TYPE_TEXT(id, name, encoding, bytes, kind, text) text,
 
 const char *dg_type_text(dg_dtype dtype) {
     static const char *const names[] = {DG_DTYPES(TYPE_TEXT)};

@@ -371,7 +371,7 @@ void dg_record_op(dg_recorder *recorder, dg_op op, const dg_attrs *attrs, int co
     if (!values)
         return;
     dg_attrs ruled = *attrs;
-    ruled.tf32 = (op == DG_OP_MATMUL || op == DG_OP_CONV2D) && recorder->rules.tf32;
+    ruled.tf32 = dg_is_product(op) && recorder->rules.tf32;
     recorder->precisions |= (unsigned)ruled.tf32 << DG_FLOAT16;
     ruled.asserts = dg_may_fail(op, attrs) && recorder->rules.asserts;
     define(recorder, result, dg_graph_op(&recorder->graph, op, &ruled, count, values));

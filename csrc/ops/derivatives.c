@@ -37,8 +37,16 @@ static dg_value through_softmax(dg_builder *b, dg_value g, dg_value y, int64_t a
     return dg_binary(b, DG_OP_MUL, y, dg_binary(b, DG_OP_SUB, g, sum));
 }
 
+/* g - exp(y) sum(g) */
+static dg_value through_log_softmax(dg_builder *b, dg_value g, dg_value y, int64_t axis) {
+    g = dg_widened(b, g);
+    const dg_value sum = dg_reduced(b, DG_OP_SUM, g, INT64_C(1) << axis);
+    return dg_binary(b, DG_OP_SUB, g, dg_binary(b, DG_OP_MUL, dg_unary(b, DG_OP_EXP, dg_widened(b, y)), sum));
+}
+
 static void derive_softmax(const dg_derivation *d, dg_value *gradients) {
-    gradients[0] = through_softmax(d->builder, d->gradient, d->result, d->attrs->axis);
+    gradients[0] = (d->op == DG_OP_SOFTMAX ? through_softmax : through_log_softmax)(
+        d->builder, d->gradient, d->result, d->attrs->axis);
 }
 
 /* x - mean(x). The mean is taken around the first element, so that equal elements give exact zeros. */
@@ -285,7 +293,7 @@ void dg_derive(dg_derivation d, dg_value *gradients) {
         d.gradient = dg_picked(b, d.gradient, &result);
         d.result = dg_picked(b, d.result, &result);
     }
-    if ((family == DG_FAMILY_MATMUL || family == DG_FAMILY_CONV) && d.attrs->widens)
+    if (dg_is_product(d.op) && d.attrs->widens)
         d.gradient = dg_converted(b, d.gradient, d.inputs[0].dtype); /* it is a factor of the same products */
     for (int i = 0; i < d.count; i++)
         gradients[i] = d.wanted[i] ? DG_NO_VALUE : DG_ABSENT;

@@ -72,21 +72,16 @@ static dg_value convolve_back(const convolution *c, const dg_attrs *attrs) {
     return dg_op_of(b, DG_OP_CONV2D, attrs, 2, (dg_value[]){c->d->gradient, filters});
 }
 
-/* Otherwise each pixel gives the gradient of its patch, and the patches are added up where they overlap. */
-static dg_value add_patches(const convolution *c) {
-    dg_builder *b = c->b;
+/* Otherwise it is the transposed convolution, padded to the pixels that no window reached. */
+static dg_value spread_back(const convolution *c) {
     const dg_derivation *d = c->d;
-    const int64_t *kernel = c->kernel, *result = c->result;
-    const dg_value filters = DG_RESHAPED(b, channels_last(b, d->operands[1]), c->groups, c->outputs,
-                                         kernel[0] * kernel[1] * c->inputs);
-    dg_value patches = dg_product(b, as_matrices(c, channels_last(b, d->gradient), c->outputs), filters);
-    patches =
-        DG_RESHAPED(b, patches, c->groups, c->batch, result[0], result[1], kernel[0], kernel[1], c->inputs);
-    patches = DG_RESHAPED(b, dg_widened(b, DG_PERMUTED(b, patches, 1, 2, 4, 3, 5, 0, 6)), c->batch,
-                          result[0] * kernel[0], result[1] * kernel[1], c->groups * c->inputs);
+    dg_attrs attrs = *d->attrs;
+    attrs.widens = attrs.direct = false;
     for (int i = 0; i < 2; i++)
-        patches = add_at(d, patches, i, window_places(d, i, result[i], kernel[i]));
-    return channels_first(b, patches);
+        attrs.size[i] =
+            (d->inputs[0].shape[2 + i] + 2 * attrs.padding[i] - attrs.dilation[i] * (c->kernel[i] - 1) - 1) %
+            attrs.stride[i];
+    return dg_op_of(c->b, DG_OP_CONV_TRANSPOSE2D, &attrs, 2, (dg_value[]){d->gradient, d->operands[1]});
 }
 
 static dg_value input_gradient(const convolution *c) {
@@ -95,7 +90,7 @@ static dg_value input_gradient(const convolution *c) {
     for (int i = 0; i < 2; i++) {
         back.padding[i] = back.dilation[i] * (c->kernel[i] - 1) - back.padding[i];
         if (back.stride[i] != 1 || back.padding[i] < 0)
-            return add_patches(c);
+            return spread_back(c);
     }
     return convolve_back(c, &back);
 }
@@ -152,23 +147,46 @@ static dg_value filter_gradient(const convolution *c) {
         b, DG_RESHAPED(b, parts[0], c->groups * c->outputs, c->kernel[0], c->kernel[1], c->inputs));
 }
 
+static convolution convolution_of(const dg_derivation *d, const dg_layout *result) {
+    const int64_t *filters = d->inputs[1].shape;
+    return (convolution){.d = d,
+                         .b = d->builder,
+                         .batch = result->shape[0],
+                         .groups = d->attrs->groups,
+                         .inputs = filters[1],
+                         .outputs = filters[0] / d->attrs->groups,
+                         .kernel = &filters[2],
+                         .result = &result->shape[2],
+                         .pixels = result->shape[0] * result->shape[2] * result->shape[3]};
+}
+
+/* Its input is to it what the gradient is to a convolution, and the other way round. */
+static dg_value gradient_through_transpose(const dg_derivation *d, int operand) {
+    if (operand == 0) {
+        dg_attrs attrs = *d->attrs;
+        attrs.widens = attrs.size[0] = attrs.size[1] = 0;
+        return dg_op_of(d->builder, DG_OP_CONV2D, &attrs, 2, (dg_value[]){d->gradient, d->operands[1]});
+    }
+    dg_derivation swapped = *d;
+    swapped.operands[0] = d->gradient;
+    swapped.gradient = d->operands[0];
+    const convolution c = convolution_of(&swapped, &d->inputs[0]);
+    return filter_gradient(&c);
+}
+
 void dg_derive_conv(const dg_derivation *d, dg_value *gradients) {
     const dg_layout result = dg_shape_of(d->builder, d->gradient);
-    const int64_t *filters = d->inputs[1].shape;
-    const convolution c = {.d = d,
-                           .b = d->builder,
-                           .batch = result.shape[0],
-                           .groups = d->attrs->groups,
-                           .inputs = filters[1],
-                           .outputs = filters[0] / d->attrs->groups,
-                           .kernel = &filters[2],
-                           .result = &result.shape[2],
-                           .pixels = result.shape[0] * result.shape[2] * result.shape[3]};
-    for (int i = 0; i < 2; i++)
-        if (d->wanted[i])
-            gradients[i] = dg_numel(&result) == 0 ? dg_zeros(c.b, &d->inputs[i])
-                           : i == 0               ? input_gradient(&c)
-                                                  : filter_gradient(&c);
+    const convolution c = convolution_of(d, &result);
+    for (int i = 0; i < 2; i++) {
+        if (!d->wanted[i])
+            continue;
+        if (dg_numel(&result) == 0)
+            gradients[i] = dg_zeros(c.b, &d->inputs[i]);
+        else if (d->op == DG_OP_CONV_TRANSPOSE2D)
+            gradients[i] = gradient_through_transpose(d, i);
+        else
+            gradients[i] = i == 0 ? input_gradient(&c) : filter_gradient(&c);
+    }
 }
 
 /* ---- Pooling ---- */

@@ -20,6 +20,12 @@ bool dg_may_fail(dg_op op, const dg_attrs *attrs) {
     return (flags & DG_MAY_FAIL) || ((flags & DG_DIVIDES) && dg_kind_of((dg_dtype)attrs->dtype) != DG_FLOATS);
 }
 
+bool dg_product_converts(dg_dtype dtype, dg_dtype stored) {
+    if (dtype == DG_FLOAT32)
+        return stored == DG_INT8 || dg_is_half(stored);
+    return dg_is_half(dtype) && (stored == DG_INT8 || stored == DG_FLOAT32);
+}
+
 /* How many of the result's axes an operand has an opinion on. */
 static int ordered_axes(const dg_layout *layout) {
     int count = 0;

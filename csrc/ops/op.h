@@ -14,9 +14,12 @@
  *                or over each of the `groups` of a [N, C, ...] tensor. An RMS norm has an `axis`, and
  *                subtracts no mean. With `widens`, here and in the next two, half operands give float32.
  *   MATMUL       [..., M, K] x [..., K, N], with equal leading axes. With `tf32`, here and in CONV, a GPU
- *                may round float32 operands to TF32.
+ *                may round float32 operands to TF32. With `converts`, in both, the second operand stands for
+ *                its cast to the first's dtype; only the host gets that. The only integers that it takes
+ *                are int8, which give int32.
  *   CONV         [N, C, H, W] with [O, C / groups, KH, KW]; `stride`, `padding`, `dilation`, `groups`.
  *                With `direct`, every product is taken as written: Winograd's method is not used.
+ *                Its transpose takes [C, O / groups, KH, KW], and adds `size` rows and columns at the end.
  *   ATTENTION    Query [B, H, L, D], key [B, G, S, D], value [B, G, S, E] with G dividing H, and perhaps an
  *                additive mask [B, H, L, S]; `scale`, `causal`. A query that sees no key gives zeros.
  *   POOL         [N, C, H, W]; a window of `size`; `stride`, `padding`, `dilation`, `ceil_mode`,
@@ -114,8 +117,15 @@ static inline bool dg_is_elementwise(dg_op op) {
     return (int)op < DG_NUM_ELEMENTWISE_OPS;
 }
 
+static inline bool dg_is_product(dg_op op) {
+    return dg_ops[op].family == DG_FAMILY_MATMUL || dg_ops[op].family == DG_FAMILY_CONV;
+}
+
 /* Whether some operand values make the op fail, so that it must run even if its result is unused. */
 bool dg_may_fail(dg_op op, const dg_attrs *attrs);
+
+/* Whether a product in `dtype` can convert a second operand of dtype `stored` as it reads it. */
+bool dg_product_converts(dg_dtype dtype, dg_dtype stored);
 
 /* Validates operands and attributes, and gives the result's dtype and shape, row-major. */
 dg_status dg_infer(dg_op op, const dg_attrs *attrs, int count, const dg_layout *inputs, dg_layout *result,

@@ -1,8 +1,9 @@
 /* The helpers that the op table's formulas call on a CPU, for T = float, double and int64_t. Signed
  * arithmetic wraps (the build passes -fwrapv), as torch's does.
  *
- * The float32 exp, tanh and erf are free of branches and calls, so that loops over them vectorise. Their
- * polynomials are minimax fits with errors below 2e-8, which leaves rounding as the main error. */
+ * The float32 exp, log, tanh, erf and their kin are free of branches and calls, so that loops over them
+ * vectorise. Their polynomials are minimax fits or Taylor series, with errors below 2e-8, which leaves
+ * rounding as the main error. */
 #ifndef DG_OPS_SCALAR_H
 #define DG_OPS_SCALAR_H
 
@@ -56,6 +57,37 @@ DG_INLINE float dg_decay_f32(float x) {
     return x < -87 ? 0 : value;
 }
 
+DG_INLINE float dg_expm1_f32(float x) {
+    static const float terms[] = {1.0F / 2,    1.0F / 6,     1.0F / 24,     1.0F / 120,    1.0F / 720,
+                                  1.0F / 5040, 1.0F / 40320, 1.0F / 362880, 1.0F / 3628800};
+    const float near_zero = copysignf(DG_MULADD(x * x, dg_polynomial(x, 9, terms), x), x);
+    const float far = dg_exp_f32(x) - 1;
+    return fabsf(x) < 0.7F ? near_zero : far;
+}
+
+/* Writes x as 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). Then log(1 + f) = 2 atanh(s), for
+ * s = f / (2 + f), and that is f less a small correction. */
+DG_INLINE float dg_log_f32(float x) {
+    static const float terms[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+    const uint32_t root_half = 0x3F3504F3U;
+    const bool is_subnormal = x < 0x1p-126F;
+    const uint32_t beyond = dg_float_bits(is_subnormal ? x * 0x1p24F : x) - root_half;
+    const float n = (float)((int32_t)beyond >> 23) - (is_subnormal ? 24.0F : 0);
+    const float f = dg_bits_float((beyond & 0x7FFFFFU) + root_half) - 1;
+    const float s = f / (2 + f);
+    const float fraction = DG_MULADD(-s, DG_MULADD(-s * s, dg_polynomial(s * s, 4, terms), f), f);
+    const float value = DG_MULADD(n, 0x1.62e4p-1F, DG_MULADD(n, 1.42860677e-6F, fraction));
+    const float special = x < 0 ? NAN : x == 0 ? -INFINITY : x;
+    return (x > 0) & (x < INFINITY) ? value : special;
+}
+
+/* The second term makes up for the rounding of 1 + x. */
+DG_INLINE float dg_log1p_f32(float x) {
+    const float sum = 1 + x, logarithm = dg_log_f32(sum);
+    const float corrected = copysignf(logarithm + (x - (sum - 1)) / sum, x);
+    return (sum > 0) & (sum < INFINITY) ? corrected : logarithm;
+}
+
 DG_INLINE float dg_tanh_f32(float x) {
     static const float terms[] = {-0.333332851F, 0.133315152F, -0.0537451446F, 0.0206552184F,
                                   -0.00572162988F};
@@ -100,7 +132,9 @@ DG_INLINE double dg_normal_cdf_f64(double x) {
 #define dg_decay(a) DG_BY_FLOAT(a, dg_decay_f32, exp)(a)
 #define dg_tanh(a)  DG_BY_FLOAT(a, dg_tanh_f32, tanh)(a)
 #define dg_erf(a)   DG_BY_FLOAT(a, dg_erf_f32, erf)(a)
-#define dg_log(a)   DG_BY_FLOAT(a, logf, log)(a)
+#define dg_log(a)   DG_BY_FLOAT(a, dg_log_f32, log)(a)
+#define dg_log1p(a) DG_BY_FLOAT(a, dg_log1p_f32, log1p)(a)
+#define dg_expm1(a) DG_BY_FLOAT(a, dg_expm1_f32, expm1)(a)
 #define dg_sqrt(a)  DG_BY_FLOAT(a, sqrtf, sqrt)(a)
 #define dg_sin(a)   DG_BY_FLOAT(a, sinf, sin)(a)
 #define dg_cos(a)   DG_BY_FLOAT(a, cosf, cos)(a)

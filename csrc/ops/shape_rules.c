@@ -23,6 +23,10 @@ static dg_status mismatch(const call *c, int a, int b, const char *why) {
                    dg_shape_text(&c->inputs[a]).text, dg_shape_text(&c->inputs[b]).text, why);
 }
 
+static dg_status unsupported(const call *c, dg_dtype dtype) {
+    return DG_FAIL(c->error, DG_BAD_TYPE, "%s: %s tensors are not supported", c->name, dg_dtype_name(dtype));
+}
+
 static dg_status need_rank(const call *c, int input, int rank) {
     if (c->inputs[input].rank == rank)
         return DG_OK;
@@ -43,6 +47,11 @@ static dg_status need_one_dtype(const call *c) {
             return DG_FAIL(c->error, DG_BAD_TYPE, "%s: operands have different dtypes, %s and %s", c->name,
                            dg_dtype_name(c->inputs[0].dtype), dg_dtype_name(c->inputs[i].dtype));
     return DG_OK;
+}
+
+static dg_status need_factors(const call *c) {
+    const bool converts = c->attrs->converts && dg_product_converts(c->inputs[0].dtype, c->inputs[1].dtype);
+    return converts ? DG_OK : need_one_dtype(c);
 }
 
 static dg_status need_pair(const call *c, const char *what, const int64_t *pair, int64_t lowest) {
@@ -116,7 +125,11 @@ static dg_status norm_rule(const call *c, dg_layout *result) {
 static dg_status matmul_rule(const call *c, dg_layout *result) {
     const dg_layout *b = &c->inputs[1];
     const int rank = result->rank;
-    DG_TRY(need_one_dtype(c));
+    DG_TRY(need_factors(c));
+    if (result->dtype == DG_INT8)
+        result->dtype = DG_INT32;
+    else if (dg_kind_of(result->dtype) != DG_FLOATS)
+        return unsupported(c, result->dtype);
     bool fits = rank >= 2 && b->rank == rank && result->shape[rank - 1] == b->shape[rank - 2];
     for (int axis = 0; fits && axis < rank - 2; axis++)
         fits = result->shape[axis] == b->shape[axis];
@@ -126,13 +139,17 @@ static dg_status matmul_rule(const call *c, dg_layout *result) {
     return widen_if_asked(c, result);
 }
 
+static dg_status need_window(const call *c, const int64_t *size) {
+    DG_TRY(need_pair(c, "the kernel size", size, 1));
+    DG_TRY(need_pair(c, "stride", c->attrs->stride, 1));
+    DG_TRY(need_pair(c, "padding", c->attrs->padding, 0));
+    return need_pair(c, "dilation", c->attrs->dilation, 1);
+}
+
 /* The height and width that a window of `size` leaves. */
 static dg_status slide_window(const call *c, const int64_t *size, dg_layout *result) {
     const dg_attrs *attrs = c->attrs;
-    DG_TRY(need_pair(c, "the kernel size", size, 1));
-    DG_TRY(need_pair(c, "stride", attrs->stride, 1));
-    DG_TRY(need_pair(c, "padding", attrs->padding, 0));
-    DG_TRY(need_pair(c, "dilation", attrs->dilation, 1));
+    DG_TRY(need_window(c, size));
     for (int i = 0; i < 2; i++) {
         const int64_t side = result->shape[2 + i];
         const int64_t slack = attrs->ceil_mode ? attrs->stride[i] - 1 : 0;
@@ -150,19 +167,37 @@ static dg_status slide_window(const call *c, const int64_t *size, dg_layout *res
     return DG_OK;
 }
 
+/* The height and width over which a transposed convolution spreads its input. */
+static dg_status spread_window(const call *c, const int64_t *size, dg_layout *result) {
+    const dg_attrs *attrs = c->attrs;
+    DG_TRY(need_window(c, size));
+    DG_TRY(need_pair(c, "the input size", &result->shape[2], 1));
+    DG_TRY(need_pair(c, "the output padding", attrs->size, 0));
+    if (attrs->size[0] >= attrs->stride[0] || attrs->size[1] >= attrs->stride[1])
+        return DG_FAIL(c->error, DG_BAD_VALUE, "%s: the output padding has to be less than the stride",
+                       c->name);
+    for (int i = 0; i < 2; i++)
+        result->shape[2 + i] = (result->shape[2 + i] - 1) * attrs->stride[i] - 2 * attrs->padding[i] +
+                               (size[i] - 1) * attrs->dilation[i] + attrs->size[i] + 1;
+    return need_pair(c, "the output size", &result->shape[2], 1);
+}
+
 static dg_status conv_rule(const call *c, dg_layout *result) {
     const dg_layout *weight = &c->inputs[1];
     const int64_t groups = c->attrs->groups;
+    const bool is_transposed = c->op == DG_OP_CONV_TRANSPOSE2D;
     DG_TRY(need_rank(c, 0, 4));
     DG_TRY(need_rank(c, 1, 4));
-    DG_TRY(need_one_dtype(c));
-    if (groups <= 0 || weight->shape[0] % groups || result->shape[1] % groups || weight->shape[1] == 0 ||
-        result->shape[1] / groups != weight->shape[1])
+    DG_TRY(need_factors(c));
+    const bool divides = groups > 0 && weight->shape[0] % groups == 0 && result->shape[1] % groups == 0 &&
+                         result->shape[1] > 0;
+    if (!divides || (is_transposed ? result->shape[1] != weight->shape[0]
+                                   : result->shape[1] / groups != weight->shape[1]))
         return DG_FAIL(c->error, DG_BAD_VALUE, "%s: input %s does not match weight %s with groups=%" PRId64,
                        c->name, dg_shape_text(result).text, dg_shape_text(weight).text, groups);
-    result->shape[1] = weight->shape[0];
+    result->shape[1] = is_transposed ? weight->shape[1] * groups : weight->shape[0];
     DG_TRY(widen_if_asked(c, result));
-    return slide_window(c, &weight->shape[2], result);
+    return (is_transposed ? spread_window : slide_window)(c, &weight->shape[2], result);
 }
 
 static dg_status attention_rule(const call *c, dg_layout *result) {
@@ -295,12 +330,14 @@ dg_status dg_infer(dg_op op, const dg_attrs *attrs, int count, const dg_layout *
         return DG_FAIL(error, DG_BAD_TYPE, "%s: cannot take %d operands", info->name, count);
     if (attrs->dtype < 0 || attrs->dtype >= DG_NUM_DTYPES)
         return DG_FAIL(error, DG_BAD_TYPE, "%s: unknown dtype", info->name);
-    const dg_dtype dtype = dg_is_elementwise(op) ? (dg_dtype)attrs->dtype : inputs[0].dtype;
-    if (!(info->kinds & dg_kind_of(dtype)))
-        return DG_FAIL(error, DG_BAD_TYPE, "%s: %s tensors are not supported", info->name,
-                       dg_dtype_name(dtype));
-
     const call c = {op, info->name, attrs, count, inputs, error};
+    const dg_dtype dtype = dg_is_elementwise(op) ? (dg_dtype)attrs->dtype : inputs[0].dtype;
+    const bool only_copies = op == DG_OP_CAST && inputs[0].dtype == dtype;
+    if (!only_copies && !(info->kinds & dg_kind_of(dtype)))
+        return unsupported(&c, dtype);
+    for (int i = 0; !only_copies && i < count; i++)
+        if (dg_kind_of(inputs[i].dtype) == DG_OPAQUE)
+            return unsupported(&c, inputs[i].dtype);
     *result = inputs[0];
     DG_TRY(rules[info->family](&c, result));
     DG_TRY(dg_check_shape(info->name, result, error));

@@ -25,6 +25,8 @@ int64_t dg_place_in_bundle(dg_dtype dtype, int64_t count, int64_t *end) {
 dg_dtype dg_step_own_dtype(const dg_step *step) {
     if (!step->chain)
         return step->output.dtype;
+    if (step->inputs[0].dtype == DG_INT8)
+        return DG_INT32;
     return step->attrs.widens ? DG_FLOAT32 : step->inputs[0].dtype;
 }
 

@@ -24,6 +24,8 @@
     X(RECIPROCAL,   "reciprocal",   1, FLOAT,  DG_TO_FLOAT, 1 / a,              NEG(MUL(g, SQUARE(y)))) \
     X(EXP,          "exp",          1, FLOAT,  DG_TO_FLOAT, dg_exp(a),          MUL(g, y)) \
     X(LOG,          "log",          1, FLOAT,  DG_TO_FLOAT, dg_log(a),          DIV(g, a)) \
+    X(EXPM1,        "expm1",        1, FLOAT,  DG_PRIVATE,  dg_expm1(a),        MUL(g, ADD(y, N(1)))) \
+    X(LOG1P,        "log1p",        1, FLOAT,  DG_PRIVATE,  dg_log1p(a),        DIV(g, ADD(a, N(1)))) \
     X(SQRT,         "sqrt",         1, FLOAT,  DG_TO_FLOAT, dg_sqrt(a),         DIV(g, ADD(y, y))) \
     X(RSQRT,        "rsqrt",        1, FLOAT,  DG_TO_FLOAT, 1 / dg_sqrt(a), \
       MUL(MUL(g, N(-0.5)), OP(CUBE, y))) \
@@ -61,6 +63,8 @@
     X(MINIMUM,      "minimum",      2, ANY,    0,           dg_minimum(a, b), \
       share_of_winner(f, OP(GT, a, b)), share_of_winner(f, OP(LT, a, b))) \
     X(GATE,         "gate",         2, FLOAT,  DG_PRIVATE,  a <= 0 ? 0 : b,     NONE, OP(GATE, a, g)) \
+    X(PRELU,        "prelu",        2, FLOAT,  DG_PRIVATE | DG_WIDE_SCALAR, a > 0 ? a : a * b, \
+      IF(a, GT, N(0), g, MUL(g, b)), IF(a, GT, N(0), N(0), MUL(g, a))) \
     X(EQ,           "eq",           2, ANY,    DG_COMPARES, a == b,             NONE) \
     X(NE,           "ne",           2, ANY,    DG_COMPARES, a != b,             NONE) \
     X(LT,           "lt",           2, ANY,    DG_COMPARES, a < b,              NONE) \
@@ -87,11 +91,13 @@
     X(ARGMAX,     "argmax",     REDUCE,      1, NUMBER, DG_SELECTS) \
     X(CUMSUM,     "cumsum",     SCAN,        1, ANY,    0) \
     X(SOFTMAX,    "softmax",    SOFTMAX,     1, FLOAT,  0) \
+    X(LOG_SOFTMAX, "log_softmax", SOFTMAX,   1, FLOAT,  0) \
     X(LAYER_NORM, "layer_norm", NORM,        1, FLOAT,  DG_EPILOGUE) \
     X(RMS_NORM,   "rms_norm",   NORM,        1, FLOAT,  DG_EPILOGUE) \
     X(GROUP_NORM, "group_norm", NORM,        1, FLOAT,  DG_EPILOGUE) \
-    X(MATMUL,     "matmul",     MATMUL,      2, FLOAT,  DG_EPILOGUE) \
+    X(MATMUL,     "matmul",     MATMUL,      2, NUMBER, DG_EPILOGUE) \
     X(CONV2D,     "conv2d",     CONV,        2, FLOAT,  DG_EPILOGUE) \
+    X(CONV_TRANSPOSE2D, "conv_transpose2d", CONV, 2, FLOAT, DG_EPILOGUE) \
     X(ATTENTION,  "attention",  ATTENTION,  -1, FLOAT,  0) \
     X(MAX_POOL2D, "max_pool2d", POOL,        1, FLOAT,  0) \
     X(ARGMAX_POOL2D, "argmax_pool2d", POOL,  1, FLOAT,  0) \
@@ -129,6 +135,7 @@
     X(count_padding, int64_t, 1) \
     X(align_corners, int64_t, 1) \
     X(widens,        int64_t, 1) \
+    X(converts,      int64_t, 1) \
     X(tf32,          int64_t, 1) \
     X(direct,        int64_t, 1) \
     X(accumulates,   int64_t, 1) \

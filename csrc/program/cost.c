@@ -13,8 +13,11 @@ static double flops_of(const dg_graph *graph, const dg_node *node) {
     const dg_layout *second = node->num_inputs > 1 ? &dg_node_at(graph, node->inputs[1])->layout : NULL;
     if (second && node->op == DG_OP_MATMUL)
         return 2 * results * (double)second->shape[second->rank - 2];
-    if (second && node->op == DG_OP_CONV2D)
-        return 2 * results * (double)(second->shape[1] * second->shape[2] * second->shape[3]);
+    if (second && dg_ops[node->op].family == DG_FAMILY_CONV) {
+        const dg_node *windows = node->op == DG_OP_CONV2D ? node : dg_node_at(graph, node->inputs[0]);
+        return 2 * (double)dg_numel(&windows->layout) *
+               (double)(second->shape[1] * second->shape[2] * second->shape[3]);
+    }
     if (second && node->op == DG_OP_ATTENTION) {
         const int64_t *shape = node->layout.shape;
         return 2 * results / (double)shape[3] * (double)second->shape[2] *

@@ -59,6 +59,15 @@ for op in "add sub mul maximum minimum".split():
     add(op, lambda m, a, b, op=op: getattr(a, op)(b), (2, 1, 3), (4, 1))
 for op in "div remainder pow".split():
     add(op, lambda m, a, b, op=op: getattr(a, op)(b), (2, 3), (3,), low=0.5)
+for op in ("log1p", "expm1"):
+    add(op, lambda m, x, op=op: m.private(op, getattr(torch, op), x), (12,), low=-0.5)
+add(
+    "prelu",
+    lambda m, x, slope: m.private("prelu", lambda a, b: torch.where(a > 0, a, a * b), x, slope),
+    (4, 3),
+    (3,),
+)
+add("log_softmax", lambda m, x: m.private("log_softmax", lambda y: y.log_softmax(0), x, axis=0), (4, 3))
 for op in ("hardsigmoid", "hardswish"):
     add(op, lambda m, x, op=op: m.private(op, getattr(TF, op), 3 * x), (12,))
 for op, mode in (("floor_divide", "floor"), ("trunc_divide", "trunc")):
@@ -171,6 +180,20 @@ for name, options, shapes in [
     ("unbatched", {}, ((2, 3, 3), (1, 2, 2, 2))),
 ]:
     add(f"conv2d-{name}", lambda m, *operands, options=options: m.F.conv2d(*operands, **options), *shapes)
+
+SPREADING = {"stride": (2, 3), "padding": (1, 0), "dilation": (1, 2), "groups": 2}
+add(
+    "conv_transpose2d",
+    lambda m, *operands: m.private(
+        "conv_transpose2d",
+        lambda *xs: TF.conv_transpose2d(*xs, output_padding=1, **SPREADING),
+        *operands,
+        size=1,
+        **SPREADING,
+    ),
+    (2, 4, 3, 2),
+    (4, 1, 3, 2),
+)
 
 IMAGE = (2, 2, 5, 4)
 add("max_pool2d", lambda m, x: m.F.max_pool2d(x, 2), IMAGE)

@@ -98,14 +98,17 @@ def _compare(actual, expected, compare_values):
             compare_values(a, b)
 
 
-def _first_result(outcome):
-    return None if isinstance(outcome[0], Exception) else tree_leaves(outcome[0])[0]
+def _result(outcome, position=0):
+    return None if isinstance(outcome[0], Exception) else tree_leaves(outcome[0])[position]
 
 
 def _expect(function, arguments, known_difference):
     """Eager's outcome, corrected for a known difference, and a mask of the elements that are unspecified."""
     expected = call(function, arguments)
-    if known_difference is None or (result := _first_result(expected)) is None:
+    if (
+        known_difference is None
+        or (result := _result(expected, getattr(known_difference, "position", 0))) is None
+    ):
         return expected, None
     args, kwargs = copied(arguments)
     return expected, known_difference(result, *args, **kwargs)
@@ -136,8 +139,8 @@ def replay(function, recorded, *others, compare_values, known_difference=None):
         for arguments in others:
             expected, unspecified = _expect(function, arguments, known_difference)
             before, actual = dg.stats(graphed).replays, call(graphed, arguments)
-            if unspecified is not None and (result := _first_result(actual)) is not None:
-                result[unspecified] = _first_result(expected)[unspecified]
+            if unspecified is not None and (result := _result(actual)) is not None:
+                result[unspecified] = _result(expected)[unspecified]
             _compare(actual, expected, compare_values)
             if isinstance(expected[0], Exception):
                 outcomes.append("raised, as eager does")

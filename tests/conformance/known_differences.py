@@ -1,8 +1,8 @@
 """Every op for which a replay's NaNs and infinities are not those of torch's usual kernel, and what they are.
 
 Each entry works from the arguments alone, and never sees a replay's result. It corrects eager's result in
-place, and may return a mask of elements that are unspecified. Most take their answer from another of torch's
-kernels.
+place (the first, unless it has a `position`), and may return a mask of elements that are unspecified. Most
+take their answer from another of torch's kernels.
 """
 
 import numpy as np
@@ -74,8 +74,23 @@ def visible_keys_only(op, query, key, value, dropout, causal, **options):
 
 def affine_apart(op, x, weight, bias, *args):
     """Not torch's own answer: see test_known_differences.py."""
-    result = op(x.double(), None, None, *args)[0] * (1 if weight is None else weight.view(-1, 1, 1))
-    return result + (0 if bias is None else bias.view(-1, 1, 1))
+    shape = -1, *[1] * (x.ndim - 2)
+    result = op(x.double(), None, None, *args)[0] * (1 if weight is None else weight.view(shape))
+    return result + (0 if bias is None else bias.view(shape))
+
+
+def batch_norm(op, x, weight, bias, mean, variance, training, *args):
+    """An instance norm, which has no statistics, is our group norm."""
+    reference = affine_apart if mean is None and len(x) == 1 else contiguous
+    return reference(op, x, weight, bias, mean, variance, training, *args)
+
+
+def plain_mean(op, result, x, dim, *, keepdim=False, **_):
+    """A running mean of an infinity is NaN unless that comes last, which depends on the kernel."""
+    _follows(lambda op: x.mean(dim, keepdim))(op, result)
+
+
+plain_mean.position = 1
 
 
 def attention(op, result, query, key, value, dropout, causal, **options):
@@ -89,7 +104,9 @@ def attention(op, result, query, key, value, dropout, causal, **options):
 
 
 KNOWN_DIFFERENCES = {
-    "native_batch_norm": _follows(contiguous),
+    "native_batch_norm": _follows(batch_norm),
+    "var_mean": plain_mean,
+    "std_mean": plain_mean,
     "_batch_norm_no_update": _follows(contiguous),
     "_native_batch_norm_legit_no_training": _follows(contiguous),
     "remainder": _follows(numpys_remainder),

@@ -17,7 +17,7 @@ from differential import REPLAYED, call, copied, is_plain, replay, tensors_in
 from torch.testing._internal import common_methods_invocations as catalogue
 from torch.utils._pytree import tree_map_only
 
-from dsgraph._torch.library import DTYPES
+from dsgraph._torch.library import DTYPES, OPAQUE
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """Relative to an element plus a typical one, since a sum's error follows its terms and not its result."""
@@ -78,7 +78,11 @@ def scattered(tensor):
 def dtypes_of(op, choice, long):
     """Ours, float32 first. An op that takes none of them gets one of its own, and so declines."""
     supported = op.supported_dtypes("cpu")
-    ours = sorted((dtype for dtype in DTYPES if dtype in supported), key=lambda d: d is not torch.float32)
+    held = (set(DTYPES) - OPAQUE) | {torch.int16, torch.complex64}
+    ours = sorted(
+        (dtype for dtype in DTYPES if dtype in supported and dtype in held),
+        key=lambda d: d is not torch.float32,
+    )
     if not ours:
         return sorted(supported, key=str)[:1]
     return ours if long or len(ours) == 1 else [ours[0], choice.choice(ours[1:])]

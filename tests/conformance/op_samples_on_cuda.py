@@ -58,6 +58,8 @@ def simulate(function, arguments):
     actual, inputs, _ = call(function, uploaded(arguments))
     if isinstance(expected, Exception) or not torch.equal(state, untouched):
         return "not comparable"
+    if any(x.is_cuda for x in tensors_in(expected)):  # the sample names a device
+        return "not comparable"
     try:
         values = [x.cpu() for x in tensors_in((actual, inputs))]
     except RuntimeError as error:

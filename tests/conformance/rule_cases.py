@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from op_cases import PUBLIC_UNARY
 
-from dsgraph._torch.library import DTYPES
+from dsgraph._torch import library
 
+DTYPES = [dtype for dtype in library.DTYPES if dtype not in library.OPAQUE]
 FLOATS = [dtype for dtype in DTYPES if dtype.is_floating_point]
 NUMBERS = [
     *(
@@ -178,7 +179,13 @@ def overloads(names, overload):
 # Elementwise
 
 case(" ".join(PUBLIC_UNARY) + " logical_not bitwise_not isnan max min any all", lambda: call(tensor()))
-case("silu hardsigmoid hardswish", lambda: call(real()))
+case("silu hardsigmoid hardswish mish log_sigmoid_forward", lambda: call(real()))
+case("log1p expm1", lambda: call(one_of(real(), tensor())))
+case("elu", lambda: call(real(), *(one_of(1, 1, 0.3, 1.67, 2, -1) for _ in range(3))))
+case("celu hardshrink softshrink", lambda: call(real(), one_of(1.0, 0.5, 0.1, 2, 0, -1)))
+case("softplus", lambda: call(real(), one_of(1, 1, 0.5, 3, -2), one_of(20, 20, 1, 0)))
+case("threshold", lambda: call(one_of(real(), tensor()), number(), number()))
+case("_prelu_kernel", lambda: call(x := real(), beside(x, x.dtype)))
 case("gelu", lambda: call(real(), approximate=one_of("none", "tanh")))
 case("leaky_relu", lambda: call(real(), number()))
 case("hardtanh", lambda: call(one_of(real(), tensor()), one_of(-1, number()), one_of(6, number())))
@@ -228,12 +235,27 @@ def _accumulator():
 
 
 case("amax amin", lambda: call(x := tensor(), axes(x), flag()))
-case("argmax", lambda: call(x := tensor(), maybe(axis(x)), flag()))
+case("argmax argmin", lambda: call(x := tensor(), maybe(axis(x)), flag()))
+case("max.dim min.dim", lambda: call(x := tensor(), axis(x), flag()))
+case("logsumexp", lambda: call(x := one_of(real(), tensor()), axes(x), flag()), sums=True)
+case(
+    overloads("var std var_mean std_mean", "correction"),
+    lambda: call(x := real(), maybe(axes(x)), correction=one_of(None, 0, 1, 2.5), keepdim=flag()),
+    sums=True,
+)
 case("any.dim all.dim", lambda: call(x := tensor(), axis(x), flag()))
-case("sum mean", lambda: call(tensor(), dtype=_accumulator()), sums=True)
+
+
+def _addends():
+    """As floats, int64's extremes cancel, and the order of the sum then decides its result."""
+    return tensor(dtype=one_of(*(dtype for dtype in DTYPES if dtype is not torch.int64)))
+
+
+case("sum", lambda: call(tensor(), dtype=_accumulator()), sums=True)
+case("mean", lambda: call(_addends(), dtype=_accumulator()), sums=True)
 case(
     "sum.dim_IntList mean.dim",
-    lambda: call(x := tensor(), maybe(axes(x)), flag(), dtype=_accumulator()),
+    lambda: call(x := _addends(), maybe(axes(x)), flag(), dtype=_accumulator()),
     sums=True,
 )
 case("cumsum", lambda: call(x := tensor(), axis(x), dtype=_accumulator()), sums=True)
@@ -241,6 +263,15 @@ case("linalg_vector_norm", lambda: call(x := real(), one_of(2, 2.0, 1), maybe(ax
 case("stack", lambda: call([x := tensor(), tensor(x.shape), like(x, *x.shape)][: one_of(1, 2, 3)], axis(x)))
 case("cat", lambda: call([x := tensor(), one_of(tensor(x.shape), tensor((0,))), like(x, *x.shape)], axis(x)))
 case("repeat", lambda: call(x := tensor(), [one_of(0, 1, 1, 2, 3) for _ in range(len(x.shape) + flag())]))
+
+
+def _edge_pad(sides):
+    x = one_of(real, tensor)([*[2] * flag(), 3, *(one_of(1, 4, 7) for _ in range(sides))])
+    return call(x, [one_of(-1, 0, 0, 1, 1, 3) for _ in range(2 * sides)])
+
+
+for _sides in (1, 2, 3):
+    case(f"reflection_pad{_sides}d replication_pad{_sides}d", lambda sides=_sides: _edge_pad(sides))
 
 
 @case("constant_pad_nd")
@@ -361,15 +392,32 @@ for _name, _product in {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}.items():
     case(_name, lambda name=_product: call(*_factors(name), beta=_factor(), alpha=_factor()), sums=True)
 
 
+@case("_int_mm")
+def _byte_product():
+    rows, depth, columns = (one_of(0, 1, 2, 3, 7, 20, 37) for _ in range(3))
+    return call(
+        tensor((rows, depth), one_of(torch.int8, torch.int8, torch.uint8)),
+        tensor((depth, columns), torch.int8),
+    )
+
+
 @case("convolution", sums=True)
 def _convolution():
     channels, filters, groups = one_of((3, 5, 1), (4, 6, 2), (3, 3, 3), (20, 20, 20), (16, 16, 1))
-    x, kernel = image(channels), one_of([3, 3], pair(1, 2, 3))
-    steps = [one_of([1, 1], pair(1, 2)), pair(0, 1, 2), one_of([1, 1], pair(1, 2))]
-    if random.random() < 0.2:
-        x, kernel, steps = like(x, *x.shape[:3]), kernel[:1], [values[:1] for values in steps]
-    weight = like(x, filters, channels // groups, *kernel)
-    return call(x, weight, maybe(like(x, filters)), *steps, False, [0] * len(kernel), groups)
+    x, sides, transposed = image(channels), one_of(1, 2, 2, 3), one_of(False, False, True)
+    x = like(x, *x.shape[:2], *[one_of(2, 5), *x.shape[2:]][-sides:])
+
+    def each(*values):
+        return [one_of(*values) for _ in range(sides)]
+
+    kernel = one_of([3] * sides, each(1, 2, 3), [3, 1, 1][:sides])
+    steps = [one_of(each(1), each(1, 2, 3)), one_of(each(0), each(0, 1, 2)), one_of(each(1), each(1, 2))]
+    weight = like(
+        x, *((channels, filters // groups) if transposed else (filters, channels // groups)), *kernel
+    )
+    steps[1] = [0] * sides if transposed and min(x.shape[2:]) < 5 else steps[1]  # the result would be empty
+    extra = [random.randrange(stride) * transposed for stride in steps[0]]
+    return call(x, weight, maybe(like(x, filters)), *steps, transposed, extra, groups)
 
 
 def _parameters(x, *shape):
@@ -385,10 +433,11 @@ def _batch_norm(*training):
     for statistic in statistics if any(training) else ():
         # Torch's threads would race to update an expanded one, so that eager disagrees with itself.
         statistic.layout = one_of("dense", "gaps")
+    statistics = one_of(statistics, (None, None), (None, None)) if any(training) else statistics
     return call(x, *affine, *statistics, *training, 0.1, one_of(1e-5, 0.5))
 
 
-case("native_batch_norm", lambda: _batch_norm(one_of(False, False, True)), sums=True)
+case("native_batch_norm", lambda: _batch_norm(flag()), sums=True)
 case("_batch_norm_no_update _native_batch_norm_legit_no_training", _batch_norm, sums=True)
 
 
@@ -429,6 +478,7 @@ def _roll():
     return call(x, [random.randint(-12, 12) for _ in dims or [0]], dims)
 
 
+case("_log_softmax", lambda: call(x := real(), axis(x), False), sums=True)
 case("_softmax", lambda: call(x := real(), axis(x), False))
 case("_safe_softmax", lambda: call(x := real(), axis(x), one_of(None, None, *FLOATS)))
 

@@ -1,5 +1,6 @@
 """Every lowering rule agrees with torch, or leaves the case to it."""
 
+import functools
 import random
 
 import pytest
@@ -14,6 +15,11 @@ from dsgraph._torch.recorder import TorchRecorder
 
 GPU_ONLY = {"cudnn_batch_norm.default", "_thnn_fused_gru_cell.default", "_fused_rms_norm.default"}
 """Covered by test_foreign_graphs.py and test_launches.py, in tests/cuda."""
+WHOLE_LAYERS = {
+    "lstm.input", "gru.input", "_thnn_fused_lstm_cell.default", "_native_multi_head_attention.default",
+    "_transformer_encoder_layer_fwd.default",
+}  # fmt: skip
+"""Covered by tests/graphed/test_layers.py."""
 ELEMENT_TOLERANCES = {
     torch.float64: (1e-12, 1e-12),
     torch.float32: (1.3e-6, 1e-5),
@@ -64,11 +70,13 @@ def caller(op):
 def known_difference(name, op, lowered):
     """It applies only if the recording used the rule. A foreign step has to give eager's result as it is."""
     correct = KNOWN_DIFFERENCES.get(name.partition(".")[0])
-    return correct and (lambda *args, **kwargs: correct(op, *args, **kwargs) if name in lowered else None)
+    return correct and functools.wraps(correct)(
+        lambda *args, **kwargs: correct(op, *args, **kwargs) if name in lowered else None
+    )
 
 
 def test_every_rule_has_cases():
-    assert set(CASES) == set(RULES) - GPU_ONLY
+    assert set(CASES) == set(RULES) - GPU_ONLY - WHOLE_LAYERS
 
 
 @pytest.fixture

@@ -148,7 +148,7 @@ def test_a_failed_self_check_leaves_every_op_to_torch(monkeypatch):
 
 def lowered(overload, *args):
     ours = [dg.from_dlpack(x.detach()).cuda() if isinstance(x, torch.Tensor) else x for x in args]
-    return lowering.lower(describe(overload).name, ours, {}, on_gpu=True)
+    return next(iter(lowering.lower(describe(overload).name, ours, {}, on_gpu=True)), None)
 
 
 @pytest.mark.parametrize("bias", [True, False])

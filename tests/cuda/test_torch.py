@@ -321,7 +321,7 @@ def test_attention_runs_inside_the_graph(masking, dtype, activity):
         lambda x: x.T.flip(0).exp().topk(2)[1] * 2,
         lambda x: torch.atan2(x[:1].expand(8, 64), x + 1).tril(),
         lambda x: F.max_pool2d(x[None], 2, return_indices=True),
-        lambda x: F.conv_transpose2d(x[None, None], x[None, None, :3, :3] * 2) + 1,
+        lambda x: F.batch_norm(x.view(2, 4, 8, 8) * 2, None, None, x[0, :4], x[1, :4], training=True) + 1,
     ],
     ids=["topk", "indices", "broadcast", "deferred", "cudnn"],
 )

@@ -109,7 +109,7 @@ TARGETS = {
     "aliased writes": ("unsupported", lambda: twice_in_one_op),
     "write to an expansion": ("unsupported", lambda: lambda x: x.expand(2, 4).fill_(2) * 1),
     "hook": ("hooks", hooked),
-    "complex": ("unsupported", lambda: lambda x: torch.fft.fft(x).real * 1),
+    "conjugate": ("unsupported", lambda: lambda x: (torch.fft.fft(x).conj() * 2).real * 1),
     "reinterpreted": ("unsupported", lambda: lambda x: x.view(torch.int32) + x),
     "reshaped input": ("argument", lambda: lambda x: x.unsqueeze_(0) * 1),
     "training": ("grad", lambda: nn.Linear(4, 4)),
@@ -181,14 +181,14 @@ def test_numpy_computing_with_an_argument_declines(use):
 @pytest.mark.parametrize(
     "argument",
     [
-        torch.ones(2, dtype=torch.int8),
+        torch.ones(2, dtype=torch.uint8).view(torch.float8_e8m0fnu),
         torch.ones(2).to_sparse(),
         torch.ones(2, device="meta"),
         torch.ones(2, dtype=torch.cfloat).conj().imag,
         bytearray(2),
         np.ones(4)[::-1],
     ],
-    ids=["int8", "sparse", "meta", "negated", "bytearray", "reversed"],
+    ids=["dtype", "sparse", "meta", "negated", "bytearray", "reversed"],
 )
 def test_an_argument_that_cannot_be_read_declines(argument):
     graphed = dg.Graphed(lambda x: x)

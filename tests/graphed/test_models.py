@@ -80,7 +80,7 @@ def test_a_transformer_encoder_keeps_its_fast_path():
         for x in torch.randn(2, 2, 5, 16):
             assert_close(graphed(x), model(x))
         assert dg.stats(graphed).replays == 1
-        with pytest.warns(dg.EagerWarning, match="nested"):
+        for x in torch.randn(2, 2, 5, 16):
             assert_close(graphed(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
 
 

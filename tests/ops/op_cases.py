@@ -50,6 +50,10 @@ def of_sizes(function):
     return lambda *operands: function(*(x.abs() for x in operands))
 
 
+def at_least_one(function):
+    return lambda *operands: function(*operands).abs() + 1
+
+
 # ---- Elementwise: name, reference, arity, dtypes, ulps, and the scale of the error if not the result ----
 
 ELEMENTWISE = [
@@ -65,6 +69,8 @@ ELEMENTWISE = [
     ("reciprocal", torch.reciprocal, 1, FLOATS, 1),
     ("exp", torch.exp, 1, FLOATS, 2),
     ("log", torch.log, 1, FLOATS, 2),
+    ("log1p", torch.log1p, 1, FLOATS, 2),
+    ("expm1", torch.expm1, 1, FLOATS, 2),
     ("sqrt", torch.sqrt, 1, FLOATS, 1),
     ("rsqrt", torch.rsqrt, 1, FLOATS, 2),
     ("sin", torch.sin, 1, FLOATS, 2),
@@ -86,6 +92,7 @@ ELEMENTWISE = [
     ("remainder", torch.remainder, 2, NUMBERS, 1),
     ("pow", torch.pow, 2, NUMBERS, 2),
     ("gate", lambda a, b: torch.where(a <= 0, 0, b), 2, FLOATS, 0),
+    ("prelu", lambda a, b: torch.where(a > 0, a, a * b), 2, FLOATS, 1),
     ("clamp", torch.clamp, 3, FLOATS, 0),
     ("maximum", torch.maximum, 2, DTYPES, 0),
     ("minimum", torch.minimum, 2, DTYPES, 0),
@@ -111,7 +118,7 @@ def mask(*shape):
 
 for shape in [(), (0,), (33,), (40, 1001)]:
     add("where", dg.where, torch.where, (mask(*shape), shape, shape[-1:]), DTYPES)
-    for target in ("bool", "int32", "int64", *FLOATS):
+    for target in ("bool", "int8", "int32", "int64", *FLOATS):
         others = tuple(dtype for dtype in DTYPES if dtype != target)
         add(
             "cast",
@@ -155,10 +162,16 @@ for shape, dim in REDUCED:
         scan = partial(torch.cumsum, dim=dim)
         add("cumsum", partial(dg.cumsum, dim=dim), scan, (shape,), NUMBERS, 2, of_sizes(scan))
         add("softmax", partial(dg.softmax, dim=dim), partial(torch.softmax, dim=dim), (shape,), FLOATS, 12)
-
-
-def at_least_one(function):
-    return lambda *operands: function(*operands).abs() + 1
+        reference = partial(torch.log_softmax, dim=dim)
+        add(
+            "log_softmax",
+            applied("log_softmax", axis=dim),
+            reference,
+            (shape,),
+            FLOATS,
+            4,
+            at_least_one(reference),
+        )
 
 
 for shape in [*((3, width) for width in WIDTHS[1:]), (0, 8), (130, 384), (2, 5000), (1, 40000)]:
@@ -238,6 +251,69 @@ for m, k, n in SIZES:
 for shapes in [((2, 3, 5, 9), (3, 9, 17)), ((4, 1, 40), (4, 40, 33)), ((3, 50, 20), (3, 20, 50))]:
     add("matmul", dg.matmul, torch.matmul, shapes, FLOATS, 8, of_sizes(torch.matmul))
 
+
+def all_bytes(*shape):
+    return lambda: torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def filled(value, *shape):
+    return lambda: torch.full(shape, value, dtype=torch.int8)
+
+
+def byte_product(a, b):
+    return (a.double() @ b.double()).int()
+
+
+for m, k, n in SIZES:
+    add("matmul", applied("matmul"), byte_product, (all_bytes(m, k), all_bytes(k, n)), ("int8",))
+    add(
+        "matmul",
+        lambda a, b: _C.widened_matmul(a, b.T),
+        lambda a, b: byte_product(a, b.T),
+        (all_bytes(m, k), all_bytes(n, k)),
+        ("int8",),
+    )
+for left, right in [(-128, -128), (127, -128), (-128, 127)]:  # a sum of two such products overflows int16
+    add(
+        "matmul", applied("matmul"), byte_product, (filled(left, 9, 4100), filled(right, 4100, 40)), ("int8",)
+    )
+
+
+def add_with_cast_weight(op, ours, reference, shapes, position, scale=None):
+    """The weight is stored in one dtype and cast to the other operand's. The cases take turns at dtypes."""
+    pairs = [
+        ("bfloat16", "float32"),
+        ("bfloat16", "int8"),
+        ("float32", "int8"),
+        ("float16", "float32"),
+        ("float32", "bfloat16"),
+    ]
+    name, stored = pairs[position % len(pairs)]
+
+    def weight():
+        return (
+            all_bytes(*shapes[1])() if stored == "int8" else torch.randn(shapes[1]).to(getattr(torch, stored))
+        )
+
+    def with_cast(function):
+        return lambda x, w: function(x, w.to(getattr(torch, name)).double())
+
+    ulps, scale = (40, scale) if scale else (8, of_sizes(reference))
+    add(
+        op,
+        lambda x, w: ours(x, w.to(x.dtype)),
+        with_cast(reference),
+        (shapes[0], weight),
+        (name,),
+        ulps,
+        with_cast(scale),
+    )
+
+
+for position, (m, k, n) in enumerate(SIZES):
+    add_with_cast_weight("matmul", F.linear, TF.linear, ((m, k), (n, k)), position)
+    add_with_cast_weight("matmul", dg.matmul, torch.matmul, ((m, k), (k, n)), position + 1)
+
 CONVOLUTIONS = [
     ((2, 3, 17, 40), (5, 3, 3, 3), {"padding": 1}),
     ((1, 3, 37, 90), (20, 3, 7, 7), {"padding": 3, "stride": 2}),
@@ -265,8 +341,9 @@ CONVOLUTIONS = [
     ((1, 24, 30, 31), (24, 1, 5, 5), {"groups": 24, "padding": 2, "stride": 2}),
     ((1, 16, 3, 4), (16, 1, 3, 2), {"groups": 16, "padding": 6, "dilation": 2}),
 ]
-for image, weight, options in CONVOLUTIONS:
+for position, (image, weight, options) in enumerate(CONVOLUTIONS):
     reference = partial(TF.conv2d, **options)
+    add_with_cast_weight("conv2d", partial(F.conv2d, **options), reference, (image, weight), position)
     add("conv2d", partial(F.conv2d, **options), reference, (image, weight), FLOATS, 8, of_sizes(reference))
 
 # These take Winograd's way, whose transforms mix a tile's 36 inputs with factors of up to 25.
@@ -292,6 +369,24 @@ for image, filters, padding in [
         40,
         scale,
     )
+    shapes = image, (filters, image[1], 3, 3)
+    add_with_cast_weight("conv2d", partial(F.conv2d, padding=padding), reference, shapes, filters, scale)
+
+for image, weight, groups, stride, padding, dilation, extra in [
+    ((2, 5, 4, 7), (5, 3, 4, 4), 1, 2, 1, 1, 0),
+    ((1, 33, 9, 10), (33, 41, 2, 2), 1, 2, 0, 1, 0),
+    ((1, 6, 5, 6), (6, 17, 3, 2), 2, (3, 2), (2, 0), (1, 3), (2, 1)),
+    ((1, 7, 1, 250), (7, 9, 1, 8), 1, (1, 4), (0, 2), 1, 0),
+    ((2, 19, 3, 5), (19, 1, 3, 3), 19, 2, 1, 1, 1),
+    ((1, 4, 3, 3), (4, 2, 1, 1), 4, 3, 0, 1, 0),
+    ((1, 300, 2, 2), (300, 70, 4, 4), 1, 1, 1, 1, 0),
+    ((0, 3, 4, 4), (3, 2, 3, 3), 1, 2, 0, 1, 0),
+]:
+    options = {"groups": groups, "stride": stride, "padding": padding, "dilation": dilation}
+    reference = partial(TF.conv_transpose2d, output_padding=extra, **options)
+    ours = applied("conv_transpose2d", size=extra, **options)
+    add("conv_transpose2d", ours, reference, (image, weight), FLOATS, 8, of_sizes(reference))
+    add_with_cast_weight("conv_transpose2d", ours, reference, (image, weight), image[1])
 
 
 def attention(q, k, v, attn_mask=None, is_causal=False):
@@ -313,7 +408,7 @@ def mask_with_a_blind_query(queries, keys):
 for batch, heads, kv_heads, queries, keys, depth, width in [
     (1, 1, 1, 1, 1, 1, 1), (2, 4, 2, 17, 33, 8, 9), (1, 3, 3, 33, 7, 17, 16),
     (1, 2, 1, 70, 300, 32, 32), (1, 2, 2, 1, 129, 64, 5), (0, 2, 2, 3, 3, 4, 4), (1, 2, 2, 3, 0, 4, 4),
-    (2, 4, 2, 3, 270, 19, 48), (1, 2, 1, 1, 0, 16, 16),
+    (2, 4, 2, 3, 270, 19, 48), (1, 2, 1, 1, 0, 16, 16), (1, 1, 1, 200, 140, 6, 7),
 ]:  # fmt: skip
     shapes = ((batch, heads, queries, depth), (batch, kv_heads, keys, depth), (batch, kv_heads, keys, width))
     for extra, options in [

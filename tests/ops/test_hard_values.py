@@ -1,6 +1,6 @@
 """Products and norms on hard values: flat, sparse, cancelling and nearly overflowing.
 
-Every case of the op harness runs on each kind, with its usual number of ulps.
+Every case of the op harness on floats of one dtype runs on each kind, with its usual number of ulps.
 """
 
 import math
@@ -58,7 +58,8 @@ def test_op(op, kind, device, request):  # noqa: F811
     """But for the widest instruction set, the cases take turns."""
     is_whole = request.node.callspec.params["device"] == WIDEST or request.config.getoption("--long")
     for position, case in enumerate(CASES[op]):
-        if is_whole or (position + KINDS.index(kind)) % len(KINDS) == 0:
+        is_of_floats = not any(map(callable, case.operands[:2]))
+        if is_of_floats and (is_whole or (position + KINDS.index(kind)) % len(KINDS) == 0):
             for name in ("float32", ("float16", "bfloat16", "float64")[position % 3]):
                 sample = Sample(op, case, getattr(torch, name), False, reshape=kind)
                 if kind is cancelling and op in NORMS:  # the mean is one of the terms

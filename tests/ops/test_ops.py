@@ -114,7 +114,7 @@ class Sample:
         self.op, self.case = op, case
         self.label = f"{op} of {dtype} {[x for x in case.operands if not callable(x)]}{', special' * special}"
         # Torch's own kernels disagree on whether padding times a NaN weight, or a hidden NaN value, is NaN.
-        only_first = op in ("attention", "conv2d")
+        only_first = op in ("attention", "conv2d", "conv_transpose2d")
         self.operands = [
             draw(op, operand, dtype, case.spread, special and not (only_first and position != 0))
             for position, operand in enumerate(case.operands)
@@ -198,7 +198,15 @@ def fewer_runs(case, position):
             yield name, layout, special
 
 
-@pytest.mark.parametrize("op", sorted(CASES))
+def op_runs():
+    """Instruction sets that add dot products differ only in the ops that take those."""
+    for target in TARGETS:
+        is_like_another = target.id.endswith("dots") and target.values[0] != WIDEST
+        for op in ("attention", "conv2d", "matmul") if is_like_another else sorted(CASES):
+            yield pytest.param(*target.values, op, id=f"{target.id}-{op}", marks=target.marks)
+
+
+@pytest.mark.parametrize(("device", "op"), list(op_runs()), indirect=["device"])
 def test_op(op, device, request):
     thinned = request.node.callspec.params["device"] != WIDEST and not request.config.getoption("--long")
     reached = False
@@ -213,11 +221,13 @@ def test_every_op_has_cases():
     assert set(CASES) == set(_C.op_names())
 
 
-@pytest.mark.parametrize(("op", "ulps"), [("exp", 1.5), ("tanh", 2), ("erf", 2)])
+@pytest.mark.parametrize(
+    ("op", "ulps"), [("exp", 1.5), ("tanh", 2), ("erf", 2), ("log", 1.5), ("log1p", 2), ("expm1", 2)]
+)
 @pytest.mark.parametrize("device", CPU_TARGETS, indirect=True)
 def test_vector_math_across_the_whole_float32_range(op, ulps, device):
     x = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
-    actual = as_torch(getattr(dg, op)(as_ours(x).to(device)))
+    actual = as_torch(_C.apply(op, (as_ours(x).to(device),)))
     expected = getattr(torch, op)(x.double())
     finite = expected.float().isfinite()
     torch.testing.assert_close(actual[~finite], expected[~finite].float(), equal_nan=True)
@@ -240,14 +250,17 @@ def test_half_conversions_match_torch_for_every_value_and_every_tie(name, device
     torch.testing.assert_close(actual, singles.to(halves.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("op", ["matmul", "conv2d", "attention", "group_norm", "add", "scatter_add"])
+@pytest.mark.parametrize("threads", [1, 3, 24])
+@pytest.mark.parametrize(
+    "op", ["matmul", "conv2d", "conv_transpose2d", "attention", "group_norm", "add", "scatter_add"]
+)
 def test_other_thread_counts(op, threads):
     default = dg.get_num_threads()
     dg.set_num_threads(threads)
     try:
         for case in CASES[op]:
-            run_sample(Sample(op, case, torch.float32, False), "channels_last", "cpu")
+            name = "float32" if "float32" in case.dtypes else case.dtypes[0]
+            run_sample(Sample(op, case, getattr(torch, name), False), "channels_last", "cpu")
     finally:
         dg.set_num_threads(default)
 

@@ -47,10 +47,13 @@ static void widen(const workbench *bench, tensor_operand operand, int64_t outer,
     const tensor_layout *layout = &bench->problem->layouts[operand];
     const int64_t pixels = count_pixels(layout);
     const bool flipped = operand == TENSOR_W && bench->problem->window.flipped;
+    const bool swapped = operand == TENSOR_W && bench->problem->transposed;
     for (int64_t pixel = 0; pixel < pixels; pixel++) {
-        const int64_t start = position(layout, outer, first_channel, flipped ? pixels - 1 - pixel : pixel);
+        const int64_t start = position(layout, swapped ? first_channel : outer,
+                                       swapped ? outer : first_channel, flipped ? pixels - 1 - pixel : pixel);
         for (int64_t c = 0; c < bench->channels; c++)
-            *out++ = load_number(layout->format, bench->tensors[operand], start + c * layout->strides[1]);
+            *out++ =
+                load_number(layout->format, bench->tensors[operand], start + c * layout->strides[!swapped]);
     }
 }
 
@@ -63,8 +66,10 @@ static void gather_patch(const workbench *bench, int64_t output_pixel, double *p
         int64_t pixel = 0;
         bool inside = true;
         for (int64_t d = 0; d < window->num_spatial; d++) {
-            const int64_t at =
-                output[d] * window->strides[d] + tap[d] * window->dilations[d] - window->padding_before[d];
+            const int64_t shift = tap[d] * window->dilations[d] - window->padding_before[d];
+            int64_t at = output[d] * window->strides[d] + shift;
+            if (bench->problem->transposed)
+                at = (output[d] - shift) % window->strides[d] ? -1 : (output[d] - shift) / window->strides[d];
             inside &= at >= 0 && at < x->sizes[d + 2];
             pixel = pixel * x->sizes[d + 2] + at;
         }
@@ -92,8 +97,10 @@ static void store_pixel(const workbench *bench, int64_t image, int64_t group, in
 
 static void convolve_group(const workbench *bench, int64_t group) {
     const int64_t depth = bench->taps * bench->channels;
+    const int64_t first_filter = bench->problem->transposed ? 0 : group * bench->filters;
+    const int64_t first_channel = bench->problem->transposed ? group * bench->channels : 0;
     for (int64_t f = 0; f < bench->filters; f++)
-        widen(bench, TENSOR_W, group * bench->filters + f, 0, bench->weights + f * depth);
+        widen(bench, TENSOR_W, first_filter + f, first_channel, bench->weights + f * depth);
     for (int64_t image = 0; image < bench->problem->layouts[TENSOR_X].sizes[0]; image++) {
         widen(bench, TENSOR_X, image, group * bench->channels, bench->image);
         for (int64_t first = 0; first < bench->output_pixels; first += RUN) {
@@ -118,10 +125,11 @@ CUresult run_convolution(CUcontext context, const void *payload) {
     static const char *const names[] = {"a convolution's X", "a convolution's W", "a convolution's Y"};
     const convolution_job *job = payload;
     const tensor_layout *layouts = job->problem.layouts;
-    const int64_t groups = layouts[TENSOR_X].sizes[1] / layouts[TENSOR_W].sizes[1];
+    const int64_t groups =
+        layouts[job->problem.transposed ? TENSOR_Y : TENSOR_X].sizes[1] / layouts[TENSOR_W].sizes[1];
     workbench bench = {.problem = &job->problem,
-                       .channels = layouts[TENSOR_W].sizes[1],
-                       .filters = layouts[TENSOR_W].sizes[0] / groups,
+                       .channels = layouts[TENSOR_X].sizes[1] / groups,
+                       .filters = layouts[TENSOR_Y].sizes[1] / groups,
                        .taps = count_pixels(&layouts[TENSOR_W]),
                        .input_pixels = count_pixels(&layouts[TENSOR_X]),
                        .output_pixels = count_pixels(&layouts[TENSOR_Y])};

@@ -24,6 +24,8 @@ typedef enum { TENSOR_X, TENSOR_W, TENSOR_Y, NUM_TENSORS } tensor_operand;
 typedef struct {
     tensor_layout layouts[NUM_TENSORS];
     filter_window window;
+    bool transposed; /* the gradient of a convolution's input: X is its dY, Y its dX, and W is (C, K / groups,
+                        ...) */
     double alpha, beta;
 } convolution;
 

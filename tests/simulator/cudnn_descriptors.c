@@ -95,9 +95,11 @@ static cudnnStatus_t record_values(wrapper *self, cudnnBackendAttributeName_t na
         self->window.flipped = *(const cudnnConvolutionMode_t *)values == CUDNN_CONVOLUTION;
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA:
         self->problem.alpha = load_number(scalar, values, 0);
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA:
         self->problem.beta = load_number(scalar, values, 0);
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS:
@@ -121,16 +123,21 @@ static cudnnStatus_t record_values(wrapper *self, cudnnBackendAttributeName_t na
 static cudnnStatus_t record_part(wrapper *self, cudnnBackendAttributeName_t name, const wrapper *part) {
     switch (name) {
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY:
         self->problem.layouts[TENSOR_X] = part->tensor;
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W:
         self->problem.layouts[TENSOR_W] = part->tensor;
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX:
         self->problem.layouts[TENSOR_Y] = part->tensor;
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC:
+    case CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC:
         self->problem.window = part->window;
+        self->problem.transposed = name == CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC;
         return CUDNN_STATUS_SUCCESS;
     case CUDNN_ATTR_OPERATIONGRAPH_OPS:
     case CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH:

@@ -19,9 +19,13 @@ def sample(name, shape):
 @pytest.mark.parametrize("function", [operator.add, operator.mul, operator.truediv, operator.lt, operator.eq])
 def test_promotion_is_torchs(function):
     tensors = [sample(name, shape) for name in DTYPES for shape in ((), (3,))]
-    for a, b in itertools.product(tensors, [*tensors, True, 3, 2.5]):
-        assert_close(function(as_ours(a), as_ours(b)), function(a, b))
-        assert_close(function(as_ours(b), as_ours(a)), function(b, a))
+    for pair in itertools.product(tensors, [*tensors, True, 3, 2.5]):
+        for a, b in (pair, pair[::-1]):
+            expected = function(a, b)  # for uint8 with int8, it is in a dtype that we lack
+            assert_close(
+                function(as_ours(a), as_ours(b)),
+                expected.int() if expected.dtype is torch.int16 else expected,
+            )
 
 
 EXPRESSIONS = """

@@ -1,149 +1,254 @@
-/* softmax(Q K' scale + mask) V, one panel of queries at a time, with the queries as the vector lanes.
+/* softmax(Q K' scale + mask) V, with the queries as the vector lanes.
  *
  * Scores are held transposed, [key][query], so the softmax runs down columns with no work across lanes, and
  * both K and V are the product's scalar operand and are read where they lie. Keys come in blocks, with a
- * running maximum and sum, so the whole score matrix never exists. */
+ * running maximum and sum, so the whole score matrix never exists. A task has several *bands* of queries,
+ * each as wide as a tile, so that a block of keys and values serves them all while it is in the cache.
+ *
+ * Only the first product can take pairs of bfloat16: for the second, the weights would have to be rounded. */
 #include "cpu/kernels/attention.h"
 
-#include "cpu/kernels/product.h"
 #include "cpu/kernels/transpose.h"
 
-/* A thread's scratch: queries [D][PANEL], results [E][PANEL], scores and mask [KEY_BLOCK][PANEL], and room
- * for a block of keys or values. */
-static int64_t thread_bytes(const dg_job *job) {
-    return scratch_for((job->inputs[0].shape[3] + job->output.shape[3] + (int64_t)2 * KEY_BLOCK) * PANEL +
-                       block_room(job));
+enum { BAND = TILE_COLUMNS, MOST_BANDS = 128 / BAND };
+
+/* A thread's scratch: for each band, its queries as panels and its results [E][BAND]; then the scores and the
+ * mask, [KEY_BLOCK][BAND], and room for a block of keys and one of values. */
+typedef struct {
+    const dg_call *call;
+    terms terms;
+    int64_t queries, words, width; /* L, D in words, and E */
+    int64_t task_queries, across;
+    int64_t band_size, thread_bytes;
+} plan;
+
+static plan make_plan(const dg_job *job) {
+    const int64_t *shape = job->output.shape;
+    plan p = {.queries = shape[2], .width = shape[3]};
+    p.terms = job->in_place[0] && job->in_place[1] ? terms_of(job) : REALS;
+    p.words = words_for(p.terms, job->inputs[0].shape[3]);
+    const int64_t bands = dg_ceil_div(p.queries, BAND);
+    const int64_t tasks = job->threads > 1 ? dg_ceil_div(8 * (int64_t)job->threads, shape[0] * shape[1]) : 1;
+    const int64_t task_bands = dg_ceil_div(bands, dg_max(tasks, dg_ceil_div(bands, MOST_BANDS)));
+    p.task_queries = task_bands * BAND;
+    p.across = dg_ceil_div(bands, task_bands);
+    p.band_size = (p.words + p.width) * BAND;
+    p.thread_bytes =
+        scratch_for(task_bands * p.band_size + 2 * ((int64_t)KEY_BLOCK * BAND + block_room(job)));
+    return p;
 }
 
 typedef struct {
-    real highest[PANEL];
-    real total[PANEL];
-} running_softmax;
+    int64_t first, count, lanes; /* of its queries; the last is the count in whole vectors */
+    real *queries, *results;
+    real highest[BAND], total[BAND];
+} band;
 
-/* Turns scores into weights relative to the new maximum, and rescales what was gathered under the old. */
-static void weigh_block(running_softmax *r, real *scores, int64_t keys, real *results, int64_t result_rows) {
-    real shift[PANEL], fade[PANEL];
-    vec low = load(r->highest);
-    vec high = load(r->highest + LANES);
-    /* A NaN need not become the maximum: it reaches the total through its own weight. */
-    for (const real *row = scores; row < scores + keys * PANEL; row += PANEL) {
-        low = choose(load(row) > low, load(row), low);
-        high = choose(load(row + LANES) > high, load(row + LANES), high);
+/* Keys and values as the products take them, with the head that they belong to. */
+typedef struct {
+    int64_t batch, head, first, count;
+    const real *keys, *values;
+    int64_t key_stride, value_stride;
+    real *scores, *mask;
+} key_block;
+
+static void start_band(const plan *p, const key_block *k, band *b) {
+    const dg_job *job = p->call->job;
+    const int64_t *strides = job->inputs[0].strides;
+    for (int64_t done = 0; done < b->count; done += PANEL) {
+        const stored_rows rows =
+            block_of(p->call, 0, k->batch, k->head, b->first + done, dg_min(PANEL, b->count - done));
+        real *panel = b->queries + done * p->words;
+        if (strides[3] == 1)
+            pack_columns(p->terms, &rows, panel);
+        else
+            pack_panel((const real *)rows.data, strides[3], strides[2], rows.columns, rows.rows, panel);
+        for (real *at = panel; p->terms == REALS && at < panel + p->words * PANEL; at += LANES)
+            store(at, load(at) * (real)job->attrs.scale);
     }
-    store(shift, low);
-    store(shift + LANES, high);
-    DG_SIMD
-    for (int j = 0; j < PANEL; j++) {
-        const real highest = shift[j];
-        shift[j] = highest == -INFINITY ? 0 : highest;
-        fade[j] = dg_decay(r->highest[j] - shift[j]);
-        r->highest[j] = highest;
-    }
-    real totals[PANEL] = {0};
-    for (real *row = scores; row < scores + keys * PANEL; row += PANEL) {
-        DG_SIMD
-        for (int j = 0; j < PANEL; j++) {
-            row[j] = dg_decay(row[j] - shift[j]);
-            totals[j] += row[j];
-        }
-    }
-    for (int lane = 0; lane < PANEL; lane += LANES) {
-        store(r->total + lane, load(r->total + lane) * load(fade + lane) + load(totals + lane));
-        for (real *row = results + lane; row < results + result_rows * PANEL; row += PANEL)
-            store(row, load(row) * load(fade + lane));
+    for (int j = 0; j < BAND; j++) {
+        b->highest[j] = -INFINITY;
+        b->total[j] = 0;
     }
 }
 
-static void hide_later_keys(real *scores, int64_t key, int64_t keys, int64_t query) {
-    for (int64_t i = dg_max(0, query - key); i < keys; i++)
-        for (int64_t j = 0; j < dg_min(PANEL, key + i - query); j++)
-            scores[i * PANEL + j] = -INFINITY;
+/* Fills to[key][BAND], with zeros in the lanes past the last query. */
+static void load_mask(const plan *p, const key_block *k, const band *b, int64_t keys, real *to) {
+    const int64_t *strides = p->call->job->inputs[3].strides;
+    const real *from =
+        (const real *)head_of(p->call, 3, k->batch, k->head) + b->first * strides[2] + k->first * strides[3];
+    if (strides[2] == 0) {
+        for (int64_t i = 0; i < keys; i++)
+            for (int64_t lane = 0; lane < BAND; lane += LANES)
+                store(to + i * BAND + lane, splat(from[i * strides[3]]));
+        return;
+    }
+    for (int64_t i = 0; b->count < b->lanes && i < keys; i++)
+        store(to + i * BAND + b->lanes - LANES, splat(0));
+    if (strides[3] == 1) {
+        transpose(from, strides[2], b->count, keys, to, BAND);
+        return;
+    }
+    for (int64_t i = 0; i < keys; i++)
+        for (int64_t j = 0; j < b->count; j++)
+            to[i * BAND + j] = from[j * strides[2] + i * strides[3]];
+}
+
+/* Real queries have been scaled, so their product can be added to the mask. Pairs cannot be. */
+static void find_scores(const plan *p, const key_block *k, const band *b, int64_t keys) {
+    const dg_job *job = p->call->job;
+    const bool has_mask = job->num_inputs == 4;
+    if (has_mask)
+        load_mask(p, k, b, keys, p->terms == REALS ? k->scores : k->mask);
+    multiply_terms(p->terms, &(product){.rows = keys,
+                                        .columns = b->lanes,
+                                        .depth = p->words,
+                                        .a = k->keys,
+                                        .a_row_stride = k->key_stride,
+                                        .a_depth_stride = job->inputs[1].strides[3],
+                                        .b = b->queries,
+                                        .b_depth_stride = PANEL,
+                                        .b_panel_stride = p->words * PANEL,
+                                        .c = k->scores,
+                                        .c_row_stride = BAND,
+                                        .accumulate = has_mask && p->terms == REALS});
+    for (int64_t i = 0; p->terms != REALS && i < keys * BAND; i += BAND)
+        for (int64_t at = i; at < i + b->lanes; at += LANES)
+            store(k->scores + at,
+                  load(k->scores + at) * (real)job->attrs.scale + (has_mask ? load(k->mask + at) : splat(0)));
+    for (int64_t i = dg_max(0, b->first - k->first); job->attrs.causal && i < keys; i++)
+        for (int64_t j = 0; j < dg_min(b->lanes, k->first + i - b->first); j++)
+            k->scores[i * BAND + j] = -INFINITY;
+}
+
+/* A NaN need not become the maximum: it reaches the total through its own weight. */
+DG_INLINE vec highest_of(vec so_far, const real *column, int64_t keys) {
+    enum { APART = 4 }; /* which hide the latency of each other's comparisons */
+    vec highest[APART] = {so_far, so_far, so_far, so_far};
+    for (int64_t i = 0; i < keys; i += APART) {
+        DG_UNROLL
+        for (int64_t j = 0; j < APART; j++)
+            highest[j] = larger_number(load(column + dg_min(i + j, keys - 1) * BAND), highest[j]);
+    }
+    return larger_number(larger_number(highest[0], highest[1]), larger_number(highest[2], highest[3]));
+}
+
+/* Turns one vector of queries' scores into weights relative to the new maximum, and rescales what has been
+ * gathered under the old. */
+static void weigh(band *b, int64_t lane, real *scores, int64_t keys, int64_t result_rows) {
+    const vec before = load(b->highest + lane), highest = highest_of(before, scores + lane, keys);
+    const vec shift = choose(highest == -INFINITY, splat(0), highest), fade = decay(before - shift);
+    vec total = splat(0);
+    for (real *at = scores + lane; at < scores + keys * BAND; at += BAND) {
+        const vec weight = decay(load(at) - shift);
+        store(at, weight);
+        total += weight;
+    }
+    store(b->highest + lane, highest);
+    store(b->total + lane, load(b->total + lane) * fade + total);
+    for (real *at = b->results + lane; at < b->results + result_rows * BAND; at += BAND)
+        store(at, load(at) * fade);
+}
+
+static void attend_to_block(const plan *p, const key_block *k, band *b) {
+    const dg_job *job = p->call->job;
+    const int64_t keys = job->attrs.causal ? dg_min(k->count, b->first + b->count - k->first) : k->count;
+    if (keys <= 0)
+        return;
+    find_scores(p, k, b, keys);
+    for (int64_t lane = 0; lane < b->lanes; lane += LANES)
+        weigh(b, lane, k->scores, keys, k->first > 0 ? p->width : 0);
+    multiply(&(product){.rows = p->width,
+                        .columns = b->lanes,
+                        .depth = keys,
+                        .a = k->values,
+                        .a_row_stride = job->inputs[2].strides[3],
+                        .a_depth_stride = k->value_stride,
+                        .b = k->scores,
+                        .b_depth_stride = BAND,
+                        .b_panel_stride = PANEL,
+                        .c = b->results,
+                        .c_row_stride = BAND,
+                        .accumulate = k->first > 0});
+}
+
+static void finish_band(const plan *p, const key_block *k, const band *b) {
+    if (p->call->job->inputs[1].shape[2] == 0)
+        memset(b->results, 0, (size_t)(p->width * BAND * REAL_BYTES));
+    for (int64_t lane = 0; lane < b->lanes; lane += LANES) {
+        const vec total = load(b->total + lane);
+        const vec inverse = choose(total == 0, total, 1 / total);
+        for (real *at = b->results + lane; at < b->results + p->width * BAND; at += BAND)
+            store(at, load(at) * inverse);
+    }
+    const int64_t *strides = p->call->job->output.strides;
+    real *out =
+        (real *)p->call->output + k->batch * strides[0] + k->head * strides[1] + b->first * strides[2];
+    transpose(b->results, BAND, p->width, b->count, out, strides[2]);
 }
 
 static void attend(const void *context, int64_t task, int thread) {
-    const dg_call *call = context;
-    const dg_job *job = call->job;
-    const int64_t *shape = job->output.shape;
-    const int64_t *q_strides = job->inputs[0].strides, *k_strides = job->inputs[1].strides;
-    const int64_t *v_strides = job->inputs[2].strides, *mask_strides = job->inputs[3].strides;
-    const int64_t panels = dg_ceil_div(shape[2], PANEL);
-    const int64_t batch = task / panels / shape[1];
-    const int64_t head = task / panels % shape[1];
-    const int64_t query = task % panels * PANEL;
-    const int64_t count = dg_min(PANEL, shape[2] - query);
-    const int64_t depth = job->inputs[0].shape[3];
-    const int64_t all_keys = job->inputs[1].shape[2];
-    const int64_t seen_keys = job->attrs.causal ? dg_min(all_keys, query + count) : all_keys;
+    const plan *p = context;
+    const dg_job *job = p->call->job;
+    const int64_t heads = job->output.shape[1], first = task % p->across * p->task_queries;
+    const int64_t end = dg_min(p->queries, first + p->task_queries),
+                  num_bands = dg_ceil_div(end - first, BAND);
+    real *own = (real *)(p->call->scratch + thread * p->thread_bytes);
+    key_block k = {.batch = task / p->across / heads,
+                   .head = task / p->across % heads,
+                   .scores = own + num_bands * p->band_size};
+    k.mask = k.scores + (int64_t)KEY_BLOCK * BAND;
+    real *room = k.mask + (int64_t)KEY_BLOCK * BAND;
 
-    real *queries = (real *)(call->scratch + thread * thread_bytes(job));
-    real *results = queries + depth * PANEL;
-    real *scores = results + shape[3] * PANEL;
-    real *mask = scores + (int64_t)KEY_BLOCK * PANEL;
-    real *room = mask + (int64_t)KEY_BLOCK * PANEL;
-    pack_panel((const real *)head_of(call, 0, batch, head) + query * q_strides[2], q_strides[3], q_strides[2],
-               depth, count, queries);
-    const real scale = (real)job->attrs.scale;
-    for (int64_t i = 0; i < depth * PANEL; i++)
-        queries[i] *= scale;
-    memset(results, 0, (size_t)(shape[3] * PANEL * REAL_BYTES));
-    running_softmax running;
-    for (int j = 0; j < PANEL; j++) {
-        running.highest[j] = -INFINITY;
-        running.total[j] = 0;
+    band bands[MOST_BANDS];
+    for (int64_t i = 0; i < num_bands; i++) {
+        band *b = &bands[i];
+        b->first = first + i * BAND;
+        b->count = dg_min(BAND, end - b->first);
+        b->lanes = dg_round_up(b->count, LANES);
+        b->queries = own + i * p->band_size;
+        b->results = b->queries + p->words * BAND;
+        start_band(p, &k, b);
     }
-
-    for (int64_t key = 0; key < seen_keys; key += KEY_BLOCK) {
-        const int64_t keys = dg_min(KEY_BLOCK, seen_keys - key);
-        int64_t stride = 0;
-        stored_rows stored = block_of(call, 1, batch, head, key, keys);
-        const real *block = as_reals(&stored, room, &stride);
-        multiply(&(product){keys, PANEL, depth, block, stride, k_strides[3], queries, PANEL, 0, scores, PANEL,
-                            false, NULL, 0, NULL});
-        if (job->num_inputs == 4) {
-            pack_panel((const real *)head_of(call, 3, batch, head) + query * mask_strides[2] +
-                           key * mask_strides[3],
-                       mask_strides[3], mask_strides[2], keys, count, mask);
-            for (int64_t i = 0; i < keys * PANEL; i += LANES)
-                store(scores + i, load(scores + i) + load(mask + i));
-        }
-        if (job->attrs.causal)
-            hide_later_keys(scores, key, keys, query);
-        weigh_block(&running, scores, keys, results, key > 0 ? shape[3] : 0);
-        stored = block_of(call, 2, batch, head, key, keys);
-        block = as_reals(&stored, room, &stride);
-        multiply(&(product){shape[3], PANEL, keys, block, v_strides[3], stride, scores, PANEL, 0, results,
-                            PANEL, true, NULL, 0, NULL});
+    const int64_t seen = job->attrs.causal ? dg_min(job->inputs[1].shape[2], end) : job->inputs[1].shape[2];
+    for (; k.first < seen; k.first += KEY_BLOCK) {
+        k.count = dg_min(KEY_BLOCK, seen - k.first);
+        const stored_rows keys = block_of(p->call, 1, k.batch, k.head, k.first, k.count);
+        const stored_rows values = block_of(p->call, 2, k.batch, k.head, k.first, k.count);
+        k.keys = as_words(p->terms, &keys, room, &k.key_stride);
+        k.values = as_words(REALS, &values, room + block_room(job), &k.value_stride);
+        for (int64_t i = 0; i < num_bands; i++)
+            attend_to_block(p, &k, &bands[i]);
     }
-
-    for (int lane = 0; lane < PANEL; lane += LANES) {
-        const vec total = load(running.total + lane);
-        const vec inverse = choose(total == 0, total, 1 / total);
-        for (real *row = results + lane; row < results + shape[3] * PANEL; row += PANEL)
-            store(row, load(row) * inverse);
-    }
-    const int64_t *strides = job->output.strides;
-    transpose(results, PANEL, shape[3], count,
-              (real *)call->output + batch * strides[0] + head * strides[1] + query * strides[2], strides[2]);
+    for (int64_t i = 0; i < num_bands; i++)
+        finish_band(p, &k, &bands[i]);
 }
 
 static dg_status run_attention(const dg_call *call) {
     const int64_t *shape = call->job->output.shape;
-    dg_parallel(call->job->threads, shape[0] * shape[1] * dg_ceil_div(shape[2], PANEL), attend, call);
+    plan p = make_plan(call->job);
+    p.call = call;
+    dg_parallel(call->job->threads, shape[0] * shape[1] * p.across, attend, &p);
     return DG_OK;
+}
+
+static void read_rows_in_place(dg_job *job, int input) {
+    if (job->given[input].strides[3] == 1)
+        dg_read_in_place(job, input);
 }
 
 void DG_KERNEL(prepare_attention)(dg_job *job) {
     const int64_t *shape = job->output.shape;
     if (job->output.strides[3] != 1)
         dg_make_dense(&job->output, NULL);
-    for (int i = 1; i <= 2; i++) /* a cache of keys and values is not converted as a whole */
-        if (job->given[i].strides[3] == 1)
-            job->inputs[i] = job->given[i];
+    read_rows_in_place(job, 1);
+    read_rows_in_place(job, 2);
     if (prepare_few_queries(job))
         return;
+    read_rows_in_place(job, 0);
     const double scores =
-        (double)(shape[0] * shape[1] * dg_round_up(shape[2], PANEL)) * (double)job->inputs[1].shape[2];
+        (double)(shape[0] * shape[1] * dg_round_up(shape[2], LANES)) * (double)job->inputs[1].shape[2];
     job->threads = dg_threads_for(scores * (2 + (double)(job->inputs[0].shape[3] + shape[3]) / PANEL));
-    job->scratch_bytes = job->threads * thread_bytes(job);
+    job->scratch_bytes = job->threads * make_plan(job).thread_bytes;
     job->run = run_attention;
 }

@@ -2,7 +2,7 @@
 #ifndef DG_CPU_KERNELS_ATTENTION_H
 #define DG_CPU_KERNELS_ATTENTION_H
 
-#include "cpu/kernels/halves.h"
+#include "cpu/kernels/packing.h"
 
 enum { KEY_BLOCK = 128 }; /* a block's scores stay in L1 between the two products */
 
@@ -10,19 +10,19 @@ static inline const char *head_of(const dg_call *call, int input, int64_t batch,
     const dg_layout *layout = &call->job->inputs[input];
     const int64_t sharing = call->job->output.shape[1] / layout->shape[1];
     const int64_t offset = batch * layout->strides[0] + head / sharing * layout->strides[1];
-    return call->inputs[input] + offset * bytes_of(layout->dtype);
+    return call->inputs[input] + offset * dg_itemsize(layout->dtype);
 }
 
-/* `keys` rows from `key` on, of the keys or the values. */
+/* `keys` rows from `key` on, of the queries, the keys or the values. */
 static inline stored_rows block_of(const dg_call *call, int input, int64_t batch, int64_t head, int64_t key,
                                    int64_t keys) {
     const dg_layout *layout = &call->job->inputs[input];
     const char *first =
-        head_of(call, input, batch, head) + key * layout->strides[2] * bytes_of(layout->dtype);
-    return (stored_rows){layout->dtype, first, keys, layout->shape[3], layout->strides[2]};
+        head_of(call, input, batch, head) + key * layout->strides[2] * dg_itemsize(layout->dtype);
+    return (stored_rows){format_of(call->job, input), first, keys, layout->shape[3], layout->strides[2]};
 }
 
-/* The reals that as_reals needs for either block. */
+/* The reals that as_words needs for either block. */
 static inline int64_t block_room(const dg_job *job) {
     return KEY_BLOCK * dg_max(job->inputs[1].shape[3], job->inputs[2].shape[3]);
 }

@@ -12,13 +12,10 @@ enum { CHANNEL_RUN = 64 };
 static gemm_place locate_group(const gemm *g, const dg_call *call, int64_t group) {
     const dg_layout *layouts = g->job->inputs;
     const int64_t filters = layouts[1].shape[0] / g->batches;
-    const real *input = (const real *)call->inputs[0] + group * layouts[1].shape[1] * layouts[0].strides[1];
-    const real *weight = (const real *)call->inputs[1] + group * filters * g->depth;
+    const int64_t channel = group * layouts[1].shape[1];
+    const char *input = call->inputs[0] + channel * layouts[0].strides[1] * dg_itemsize(layouts[0].dtype);
+    const char *weight = call->inputs[1] + group * filters * g->depth * dg_itemsize(layouts[1].dtype);
     return (gemm_place){g->transposed ? weight : input, g->transposed ? input : weight, 0, group * filters};
-}
-
-static void pack_weights(const gemm *g, const real *weight, gemm_panel part, real *panel) {
-    pack_panel(weight + part.column * g->depth + part.first, 1, g->depth, part.depth, part.columns, panel);
 }
 
 /* One tap for every channel: to[channel * to_stride + lane] comes from sources[lane], which may be NULL. */
@@ -120,10 +117,13 @@ static gemm describe(const dg_job *job) {
     const int64_t pixels = s.images * s.out_height * s.out_width;
     const int64_t filters = s.filters / groups;
     const int64_t taps = s.kernel_height * s.kernel_width, depth = s.channels / groups * taps;
-    if (is_matrix(job) && !quicker_transposed(pixels, filters, depth))
-        return (gemm){job, groups, pixels,       filters,      depth, s.channels,
-                      1,   false,  locate_group, pack_weights, 1};
-    return (gemm){job, groups, filters, pixels, depth, depth, 1, true, locate_group, pack_patches, taps};
+    const gemm_operand input = {format_of(job, 0), s.channels, 1}, weights = {format_of(job, 1), depth, 1};
+    if (!is_matrix(job))
+        return (gemm){job,   groups, filters,      pixels,       depth, weights,
+                      input, true,   locate_group, pack_patches, taps};
+    if (quicker_transposed(pixels, filters, depth))
+        return (gemm){job, groups, filters, pixels, depth, weights, input, true, locate_group, NULL, 1};
+    return (gemm){job, groups, pixels, filters, depth, input, weights, false, locate_group, NULL, 1};
 }
 
 static dg_status run_general(const dg_call *call) {
@@ -136,12 +136,15 @@ static dg_status run_general(const dg_call *call) {
 static dg_status run_few_pixels(const dg_call *call) {
     const conv_shape s = conv_shape_of(call->job);
     dg_job matmul = *call->job;
-    const dg_dtype dtype = matmul.output.dtype;
     const int64_t pixels = s.images * s.height * s.width;
-    matmul.inputs[0] =
-        (dg_layout){.dtype = dtype, .rank = 2, .shape = {pixels, s.channels}, .strides = {s.channels, 1}};
-    matmul.inputs[1] =
-        (dg_layout){.dtype = dtype, .rank = 2, .shape = {s.channels, s.filters}, .strides = {1, s.channels}};
+    matmul.inputs[0] = (dg_layout){.dtype = matmul.inputs[0].dtype,
+                                   .rank = 2,
+                                   .shape = {pixels, s.channels},
+                                   .strides = {s.channels, 1}};
+    matmul.inputs[1] = (dg_layout){.dtype = matmul.inputs[1].dtype,
+                                   .rank = 2,
+                                   .shape = {s.channels, s.filters},
+                                   .strides = {1, s.channels}};
     dg_call renamed = *call;
     renamed.job = &matmul;
     return run_dots(&renamed);
@@ -170,16 +173,21 @@ static bool suits_winograd(const dg_job *job) {
            s.images * s.out_height * s.out_width >= 48 && dg_min(s.out_height, s.out_width) >= 3;
 }
 
-/* Each thread packs all the weights and keeps them in its cache. Filters are its lanes, so they have to fill
- * most of them. */
+/* Filters are its lanes, so they have to fill most of them. */
 static bool suits_lines(const dg_job *job) {
     /* Each thread packs all the weights, so they have to fit its caches and serve many pixels. */
-    enum { MOST_PACKED_BYTES = 640 << 10, LEAST_PIXELS = 64 };
+    enum { LEAST_PIXELS = 64 };
     const conv_shape s = conv_shape_of(job);
     const int64_t filters = s.filters / job->attrs.groups;
     return !is_matrix(job) && job->attrs.dilation[1] == 1 && s.channels > 0 && s.out_width >= STRIP &&
-           dg_bytes(&job->inputs[1]) <= MOST_PACKED_BYTES && 2 * filters >= dg_round_up(filters, LANES) &&
+           dg_bytes(&job->inputs[1]) <= dg_cpu_caches().second * 5 / 4 &&
+           2 * filters >= dg_round_up(filters, LANES) &&
            s.images * s.out_height * s.out_width >= (int64_t)job->threads * LEAST_PIXELS;
+}
+
+static void read_weights_in_place(dg_job *job) {
+    dg_read_in_place(job, 1);
+    dg_make_dense(&job->inputs[1], NULL);
 }
 
 void DG_KERNEL(prepare_conv)(dg_job *job) {
@@ -187,6 +195,10 @@ void DG_KERNEL(prepare_conv)(dg_job *job) {
     dg_make_dense(&job->inputs[1], NULL);
     dg_want_channels_last(&job->output);
     job->width = s.filters;
+    if (job->op == DG_OP_CONV_TRANSPOSE2D) {
+        prepare_transposed(job);
+        return;
+    }
     const double pixels = (double)(s.images * s.out_height * s.out_width);
     const double work = (pixels + 8) * (double)dg_numel(&job->inputs[1]);
 
@@ -198,6 +210,7 @@ void DG_KERNEL(prepare_conv)(dg_job *job) {
         job->scratch_bytes = depthwise_scratch_bytes(job);
         job->run = run_depthwise_if_finite;
     } else if (suits_winograd(job)) {
+        read_weights_in_place(job);
         dg_want_channels_last(&job->inputs[0]);
         job->scratch_bytes = winograd_scratch_bytes(job);
         job->run = run_winograd_if_accurate;
@@ -206,9 +219,17 @@ void DG_KERNEL(prepare_conv)(dg_job *job) {
         job->run = run_lines;
         return;
     } else if (is_matrix(job) && job->attrs.groups == 1 && pixels <= 4) {
+        read_weights_in_place(job);
         job->run = run_few_pixels;
         return;
+    } else {
+        read_weights_in_place(job);
+        if (is_matrix(job)) {
+            dg_read_in_place(job, 0);
+            dg_want_channels_last(&job->inputs[0]);
+        }
     }
     const gemm g = describe(job);
+    job->can_hand_over = job->run == run_general && !has_layers(&g);
     job->scratch_bytes = dg_max(job->scratch_bytes, gemm_scratch_bytes(&g));
 }

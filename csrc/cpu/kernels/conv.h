@@ -24,6 +24,10 @@ int64_t lines_scratch_bytes(const dg_job *job);
 #define run_lines DG_KERNEL(run_lines)
 dg_status run_lines(const dg_call *call);
 
+/* Sets up the rest of a job that has its weights and output laid out. */
+#define prepare_transposed DG_KERNEL(prepare_transposed)
+void prepare_transposed(dg_job *job);
+
 /* These need a channels-last input. */
 #define depthwise_scratch_bytes DG_KERNEL(depthwise_scratch_bytes)
 int64_t depthwise_scratch_bytes(const dg_job *job);

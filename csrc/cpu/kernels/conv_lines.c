@@ -4,11 +4,10 @@
  * one contiguous run of that line, and the runs of neighbours overlap. So the input is copied once for each
  * row of the kernel, not once for each tap, and the result needs no transposing. */
 #include "cpu/kernels/conv.h"
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/packing.h"
 #include "cpu/kernels/transpose.h"
 
-/* The line is read once for each panel of filters, so it is kept to about the size of L1. */
-enum { LINE_BYTES = 48 << 10, MOST_PIXELS = 16 * STRIP };
+enum { MOST_PIXELS = 16 * STRIP };
 
 /* A thread's scratch: the weights as [group][panel][column][row][channel][PANEL], and then the line. */
 typedef struct {
@@ -28,7 +27,8 @@ static plan make_plan(const dg_job *job) {
     p.column_size = p.s.kernel_height * p.channels;
     p.depth = p.s.kernel_width * p.column_size;
     const int64_t stride = job->attrs.stride[1];
-    const int64_t fitting = dg_min(MOST_PIXELS, 1 + LINE_BYTES / REAL_BYTES / (stride * p.column_size));
+    const int64_t line_bytes = dg_cpu_caches().first * 3 / 2; /* it is read once for each panel of filters */
+    const int64_t fitting = dg_min(MOST_PIXELS, 1 + line_bytes / REAL_BYTES / (stride * p.column_size));
     p.task_pixels = dg_round_up(dg_ceil_div(p.s.out_width, dg_ceil_div(p.s.out_width, fitting)), STRIP);
     p.task_pixels = dg_min(p.task_pixels, p.s.out_width);
     p.across = dg_ceil_div(p.s.out_width, p.task_pixels);

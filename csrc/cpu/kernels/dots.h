@@ -2,7 +2,7 @@
 #ifndef DG_CPU_KERNELS_DOTS_H
 #define DG_CPU_KERNELS_DOTS_H
 
-#include "cpu/kernels/halves.h"
+#include "cpu/kernels/formats.h"
 
 typedef struct {
     const real *a; /* [rows, b.columns] */
@@ -14,5 +14,8 @@ typedef struct {
 
 #define take_dots DG_KERNEL(take_dots)
 void take_dots(const dots *d);
+/* A is int8, as B is, and C is int32. */
+#define take_byte_dots DG_KERNEL(take_byte_dots)
+void take_byte_dots(const dots *d);
 
 #endif

@@ -3,7 +3,6 @@
  */
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/dots.h"
-#include "cpu/kernels/product.h"
 #include "cpu/kernels/rows.h"
 
 enum { MOST_QUERIES = 4 }; /* more fill enough of a vector for attention.c's way */
@@ -62,7 +61,7 @@ static void attend(const void *context, int64_t task, int thread) {
         }
         const stored_rows stored = block_of(call, 2, batch, head, key, keys);
         int64_t stride = 0;
-        const real *values = as_reals(&stored, queries + count * depth, &stride);
+        const real *values = as_words(REALS, &stored, queries + count * depth, &stride);
         multiply(&(product){count, width, keys, scores, KEY_BLOCK, 1, values, stride, PANEL, results, width,
                             true, NULL, 0, NULL});
     }

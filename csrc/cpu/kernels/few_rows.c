@@ -7,7 +7,7 @@
 
 enum {
     DOT_ROWS = LANES > 8 ? LANES / 2 : 4,
-    HALF_DOT_ROWS = 32,     /* the blocked product would have to convert the weight first */
+    BYTE_DOT_ROWS = 2,
     DOT_TASK_COLUMNS = 256, /* long enough a stream for the prefetcher */
 };
 
@@ -25,13 +25,13 @@ static void dots_task(const void *context, int64_t task, int thread) {
     const dg_layout *layouts = p->call->job->inputs;
     const int64_t batch = task / p->across, column = task % p->across * p->task_columns;
     const int64_t columns = dg_min(p->task_columns, p->s.n - column);
-    const dg_dtype dtype = layouts[1].dtype;
+    const format f = format_of(p->call->job, 1);
     const char *b = p->call->inputs[1] + batch_offset(&layouts[1], batch);
-    take_dots(&(dots){
+    (p->call->job->dtype == DG_INT8 ? take_byte_dots : take_dots)(&(dots){
         .a = (const real *)(p->call->inputs[0] + batch_offset(&layouts[0], batch)),
         .rows = p->s.m,
         .a_row_stride = p->s.a_row,
-        .b = {dtype, b + column * p->s.b_column * bytes_of(dtype), columns, p->s.k, p->s.b_column},
+        .b = {f, b + column * p->s.b_column * bytes_of(f), columns, p->s.k, p->s.b_column},
         .c = (real *)p->call->output + batch * p->s.m * p->s.n + column,
         .c_row_stride = p->s.n,
     });
@@ -54,11 +54,10 @@ dg_status run_dots(const dg_call *call) {
 /* ---- A weight stored [K, N]: each task takes some of its rows too, and so gives partial sums ---- */
 
 enum {
-    STREAM_ROWS = 16,       /* more rows repay packing the weight, as gemm.c does */
-    STREAM_COLUMNS = 4096,  /* a task's partial sums stay in L2 */
-    BLOCK_BYTES = 96 << 10, /* of the weight; one such block is used while the next is fetched */
-    LEAST_BLOCK_DEPTH = 8,  /* each block loads and stores the partial sums once */
-    LEAST_PART_DEPTH = 32,  /* and each part's have to be added up at the end */
+    STREAM_ROWS = 16,      /* more rows repay packing the weight, as gemm.c does */
+    STREAM_COLUMNS = 4096, /* a task's partial sums stay in L2 */
+    LEAST_BLOCK_DEPTH = 8, /* each block loads and stores the partial sums once */
+    LEAST_PART_DEPTH = 32, /* and each part's have to be added up at the end */
 };
 
 /* Scratch is the sums of each part but the first, and then a widened block for each thread. */
@@ -69,9 +68,11 @@ static plan plan_streaming(const dg_job *job) {
     const int64_t shares = dg_ceil_div(job->threads, p.s.batches * p.across);
     p.part_depth = dg_max(LEAST_PART_DEPTH, dg_ceil_div(p.s.k, shares));
     p.parts = dg_ceil_div(p.s.k, p.part_depth);
-    p.block_depth = dg_max(LEAST_BLOCK_DEPTH, BLOCK_BYTES / REAL_BYTES / p.task_columns / 2 * 2);
+    const int64_t block_bytes =
+        dg_cpu_caches().second * 3 / 16; /* one block is used while the next is fetched */
+    p.block_depth = dg_max(LEAST_BLOCK_DEPTH, block_bytes / REAL_BYTES / p.task_columns / 2 * 2);
     p.partial_bytes = scratch_for(p.s.batches * p.s.m * p.s.n);
-    p.thread_bytes = dg_is_half(job->inputs[1].dtype) ? scratch_for(p.block_depth * p.task_columns) : 0;
+    p.thread_bytes = format_of(job, 1) != AS_REALS ? scratch_for(p.block_depth * p.task_columns) : 0;
     return p;
 }
 
@@ -101,10 +102,10 @@ static void streaming_task(const void *context, int64_t task, int thread) {
     const int64_t column = task / p->parts % p->across * p->task_columns;
     const int64_t columns = dg_min(p->task_columns, p->s.n - column);
     const int64_t first = part * p->part_depth, end = dg_min(p->s.k, first + p->part_depth);
-    const dg_dtype dtype = layouts[1].dtype;
-    const int64_t row_bytes = p->s.b_depth * bytes_of(dtype);
+    const format f = format_of(p->call->job, 1);
+    const int64_t row_bytes = p->s.b_depth * bytes_of(f);
     const real *a = (const real *)(p->call->inputs[0] + batch_offset(&layouts[0], batch));
-    const char *b = p->call->inputs[1] + batch_offset(&layouts[1], batch) + column * bytes_of(dtype);
+    const char *b = p->call->inputs[1] + batch_offset(&layouts[1], batch) + column * bytes_of(f);
     real *room = (real *)(p->call->scratch + (p->parts - 1) * p->partial_bytes + thread * p->thread_bytes);
     for (int64_t k = first; k < end; k += p->block_depth) {
         const int64_t depth = dg_min(p->block_depth, end - k);
@@ -121,7 +122,7 @@ static void streaming_task(const void *context, int64_t task, int thread) {
             .next = b + (k + depth) * row_bytes,
             .next_bytes = p->s.b_depth == columns ? depth * row_bytes : 0,
         };
-        block.b = as_reals(&(stored_rows){dtype, b + k * row_bytes, depth, columns, p->s.b_depth}, room,
+        block.b = as_words(REALS, &(stored_rows){f, b + k * row_bytes, depth, columns, p->s.b_depth}, room,
                            &block.b_depth_stride);
         multiply_block(p, block, columns);
     }
@@ -152,18 +153,15 @@ static dg_status run_streaming(const dg_call *call) {
 }
 
 bool prepare_few_rows(dg_job *job) {
-    const dg_layout widened = job->inputs[1];
-    job->inputs[1] = job->given[1];
+    dg_read_in_place(job, 1);
     const matmul_shape s = matmul_shape_of(job);
-    const int64_t most_rows = dg_is_half(job->inputs[1].dtype) ? HALF_DOT_ROWS : DOT_ROWS;
+    const int64_t most_rows = job->dtype == DG_INT8 ? BYTE_DOT_ROWS : DOT_ROWS;
     if ((s.m <= most_rows || (s.n <= 4 && s.m <= 64)) && s.a_depth == 1 && s.b_depth == 1 && s.k >= LANES) {
         job->run = run_dots;
-    } else if (s.m <= STREAM_ROWS && s.b_column == 1 && s.n >= PANEL && s.k > 0) {
+    } else if (s.m <= STREAM_ROWS && s.b_column == 1 && s.n >= PANEL && s.k > 0 && job->dtype != DG_INT8) {
         const plan p = plan_streaming(job);
         job->scratch_bytes = (p.parts - 1) * p.partial_bytes + job->threads * p.thread_bytes;
         job->run = run_streaming;
-    } else {
-        job->inputs[1] = widened;
     }
     return job->run != NULL;
 }

@@ -120,6 +120,8 @@ DEFINE_MOVE(copy_1, uint8_t, uint8_t, a)
 DEFINE_MOVE(copy_2, uint16_t, uint16_t, a)
 DEFINE_MOVE(copy_4_by_rows, uint32_t, uint32_t, a)
 DEFINE_MOVE(copy_8, uint64_t, uint64_t, a)
+typedef uint64_t sixteen_bytes __attribute__((vector_size(16), aligned(1)));
+DEFINE_MOVE(copy_16, sixteen_bytes, sixteen_bytes, a)
 
 LOOP(copy_4) {
     if (first->row_stride == 4 && first->column_stride > 4 && out->column_stride == 4)
@@ -133,6 +135,7 @@ LOOP(copy_4) {
 #define SOURCES(X)                                           \
     X(BOOL, uint8_t, a != 0, a != 0, a != 0)                 \
     X(UINT8, uint8_t, a, a, a)                               \
+    X(INT8, int8_t, (int64_t)a, (int64_t)a, (int64_t)a)      \
     X(INT32, int32_t, a, a, a)                               \
     X(INT64, int64_t, a, (int32_t)a, a)                      \
     FLOAT_SOURCE(X, FLOAT16, uint16_t, dg_from_float16(a))   \
@@ -141,12 +144,13 @@ LOOP(copy_4) {
     FLOAT_SOURCE(X, FLOAT64, double, a)
 #define FLOAT_SOURCE(X, dtype, F, value) X(dtype, F, value, dg_to_int32(value), dg_to_int64(value))
 
-#define DEFINE_LOADS(dtype, F, value, as_int32, as_int64)          \
-    DEFINE_MOVE(dtype##_as_bool, F, int64_t, (value) != 0)         \
-    DEFINE_MOVE(dtype##_as_uint8, F, int64_t, (uint8_t)(as_int64)) \
-    DEFINE_MOVE(dtype##_as_int32, F, int64_t, as_int32)            \
-    DEFINE_MOVE(dtype##_as_int64, F, int64_t, as_int64)            \
-    DEFINE_MOVE(dtype##_as_float32, F, float, value)               \
+#define DEFINE_LOADS(dtype, F, value, as_int32, as_int64)                      \
+    DEFINE_MOVE(dtype##_as_bool, F, int64_t, (value) != 0)                     \
+    DEFINE_MOVE(dtype##_as_uint8, F, int64_t, (uint8_t)(as_int64))             \
+    DEFINE_MOVE(dtype##_as_int8, F, int64_t, (((as_int64) + 128) & 255) - 128) \
+    DEFINE_MOVE(dtype##_as_int32, F, int64_t, as_int32)                        \
+    DEFINE_MOVE(dtype##_as_int64, F, int64_t, as_int64)                        \
+    DEFINE_MOVE(dtype##_as_float32, F, float, value)                           \
     DEFINE_MOVE(dtype##_as_float64, F, double, value)
 SOURCES(DEFINE_LOADS)
 
@@ -154,6 +158,8 @@ DEFINE_MOVE(float64_for_half, double, float, dg_to_odd_float(a))
 
 DEFINE_MOVE(store_bool, int64_t, uint8_t, a != 0)
 DEFINE_MOVE(store_uint8, int64_t, uint8_t, a)
+/* Every float of 2^31 or more is a multiple of 256, so this gives what the way through int64 does. */
+DEFINE_MOVE(store_float_as_byte, float, uint8_t, fabsf(a) < 0x1p31F ? (int32_t)a : 0)
 DEFINE_MOVE(store_int32, int64_t, int32_t, a)
 DEFINE_MOVE(store_float16, float, uint16_t, dg_to_float16(a))
 DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
@@ -167,6 +173,7 @@ DEFINE_MOVE(store_bfloat16, float, uint16_t, dg_to_bfloat16(a))
     [DG_##dtype] = {                                                           \
         [DG_BOOL] = dtype##_as_bool,                                           \
         [DG_UINT8] = dtype##_as_uint8,                                         \
+        [DG_INT8] = dtype##_as_int8,                                           \
         [DG_INT32] = dtype##_as_int32,                                         \
         [DG_INT64] = dtype##_as_int64,                                         \
         [DG_FLOAT16] = DG_##dtype == DG_FLOAT64 ? float64_for_half : NULL,     \
@@ -181,11 +188,13 @@ const dg_loop_set DG_KERNEL(loops) = {
     .load = {SOURCES(LOAD_ENTRIES)},
     .store = {[DG_BOOL] = store_bool,
               [DG_UINT8] = store_uint8,
+              [DG_INT8] = store_uint8,
               [DG_INT32] = store_int32,
               [DG_INT64] = copy_8,
               [DG_FLOAT16] = store_float16,
               [DG_BFLOAT16] = store_bfloat16,
               [DG_FLOAT32] = copy_4,
               [DG_FLOAT64] = copy_8},
+    .store_float_as_byte = store_float_as_byte,
     .copy = {DG_DTYPES(COPY_ENTRY)},
 };

@@ -41,7 +41,8 @@ static inline int64_t batch_offset(const dg_layout *operand, int64_t batch) {
 #define run_dots DG_KERNEL(run_dots)
 dg_status run_dots(const dg_call *call);
 
-/* Sets the job up and returns true, if it suits one of the kernels in few_rows.c. */
+/* Sets the job up and returns true, if it suits one of the kernels in few_rows.c. Either way, the right
+ * operand is then read in place. */
 #define prepare_few_rows DG_KERNEL(prepare_few_rows)
 bool prepare_few_rows(dg_job *job);
 

@@ -57,25 +57,26 @@ DG_INLINE void resize_row(const dg_call *call, int64_t row, int64_t inner) {
 static void resize_task(const void *context, int64_t row, int thread) {
     (void)thread;
     const dg_call *call = context;
-    if (call->job->width == 1)
+    const int64_t inner = inner_size(call->job);
+    if (inner == 1)
         resize_row(call, row, 1);
     else
-        resize_row(call, row, call->job->width);
+        resize_row(call, row, inner);
 }
 
 static dg_status run_resize(const dg_call *call) {
     const dg_job *job = call->job;
     for (int64_t x = 0; x < job->attrs.size[1]; x++)
         ((source *)call->scratch)[x] = source_of(job, 1, x);
-    dg_parallel(job->threads, dg_numel(&job->output) / (job->attrs.size[1] * job->width), resize_task, call);
+    dg_parallel(job->threads, dg_numel(&job->output) / (job->attrs.size[1] * inner_size(job)), resize_task,
+                call);
     return DG_OK;
 }
 
 void DG_KERNEL(prepare_resize)(dg_job *job) {
     if (!dg_is_channels_last(&job->inputs[0]))
         dg_make_dense(&job->inputs[0], NULL);
-    job->width = inner_size(job);
-    if (job->width == 1)
+    if (inner_size(job) == 1)
         dg_make_dense(&job->output, NULL);
     else
         dg_want_channels_last(&job->output);

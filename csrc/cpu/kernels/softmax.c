@@ -1,4 +1,4 @@
-/* Softmax of contiguous rows. */
+/* Softmax, or its logarithm, of contiguous rows. */
 #include "cpu/kernels/rows.h"
 
 static void softmax_rows(const void *context, int64_t task, int thread) {
@@ -14,7 +14,15 @@ static void softmax_rows(const void *context, int64_t task, int thread) {
         DG_SIMD
         for (int64_t i = 0; i < length; i++)
             y[i] = dg_exp(x[i] - highest);
-        const real inverse = (real)(1 / sum_row(y, length, 0, false));
+        const double total = sum_row(y, length, 0, false);
+        if (call->job->op == DG_OP_LOG_SOFTMAX) {
+            const real logarithm = (real)log(total);
+            DG_SIMD
+            for (int64_t i = 0; i < length; i++)
+                y[i] = x[i] - highest - logarithm;
+            continue;
+        }
+        const real inverse = (real)(1 / total);
         for (int64_t i = 0; i < length; i++)
             y[i] *= inverse;
     }

@@ -22,11 +22,13 @@ typedef float real;
 #endif
 
 #if defined(__AVX512F__)
-enum { VECTOR_BYTES = 64 };
+enum { VECTOR_BYTES = 64, REGISTERS = 32 };
 #elif defined(__AVX2__)
-enum { VECTOR_BYTES = 32 };
+enum { VECTOR_BYTES = 32, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { VECTOR_BYTES = 16, REGISTERS = 32 };
 #else
-enum { VECTOR_BYTES = 16 };
+enum { VECTOR_BYTES = 16, REGISTERS = 16 };
 #endif
 
 enum { REAL_BYTES = sizeof(real), LANES = VECTOR_BYTES / REAL_BYTES };
@@ -34,6 +36,13 @@ enum { REAL_BYTES = sizeof(real), LANES = VECTOR_BYTES / REAL_BYTES };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 typedef __typeof__((vec){0} < (vec){0}) vec_mask;
+/* A real's bits, when they hold narrower numbers or an integer. */
+#ifdef DG_DOUBLE
+typedef uint64_t __attribute__((may_alias)) word;
+#else
+typedef uint32_t __attribute__((may_alias)) word;
+#endif
+typedef word words __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Arrays of vectors stay in registers only if every loop over them is fully unrolled. */
 #define DG_UNROLL _Pragma("GCC unroll 20")
@@ -78,6 +87,10 @@ DG_INLINE vec splat(real value) {
     return value - (vec){0};
 }
 
+DG_INLINE words splat_word(const real *from) {
+    return (words){0} + *(const word *)from;
+}
+
 DG_INLINE vec choose(vec_mask mask, vec yes, vec no) {
     return (vec)(((vec_mask)yes & mask) | ((vec_mask)no & ~mask));
 }
@@ -85,6 +98,27 @@ DG_INLINE vec choose(vec_mask mask, vec yes, vec no) {
 /* Keeps a NaN on either side. */
 DG_INLINE vec larger(vec a, vec b) {
     return choose((a > b) | (a != a), a, b); // NOLINT(misc-redundant-expression): true for a NaN
+}
+
+/* Gives `b` if either is a NaN. */
+DG_INLINE vec larger_number(vec a, vec b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+/* dg_decay of each lane. */
+DG_INLINE vec decay(vec x) {
+    real lanes[LANES];
+    store(lanes, x);
+    DG_SIMD
+    for (int i = 0; i < LANES; i++)
+        lanes[i] = dg_decay(lanes[i]);
+    return load(lanes);
 }
 
 /* These two give the larger or the smaller of |a| and |b|. `a` is not negative. A NaN may be dropped. */

@@ -13,7 +13,7 @@
  * Outputs that the method cannot be trusted with are computed directly (winograd_doubts.h). */
 #include <float.h>
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/packing.h"
 #include "cpu/kernels/winograd_doubts.h"
 #include "cpu/kernels/winograd_points.h"
 
@@ -23,8 +23,7 @@ enum {
     TASK_TILES = 96, /* tiles that one transform of a task's own filters serves */
     MOST_KEPT_BYTES =
         3 << 20, /* of U; more would be read back from memory, at more than a new transform costs */
-    KEEPING_V_BYTES = 224 << 10, /* of V, which has to stay in L2 while a kept U streams past */
-    MOST_OWN_V_BYTES = 4 << 20,  /* a larger V leaves a thread's caches, and may as well be shared */
+    MOST_OWN_V_BYTES = 4 << 20, /* a larger V leaves a thread's caches, and may as well be shared */
     /* Added to the distance between the 36 planes, which would otherwise all fall into one cache set. */
     SKEW = DG_ALIGNMENT / sizeof(real),
     U_PLANE = CHUNK * PANEL + SKEW,
@@ -51,7 +50,9 @@ typedef struct {
 
 static void choose_blocks(plan *p, int64_t threads) {
     const int64_t tile_bytes = p->chunks * POINTS * CHUNK * REAL_BYTES;
-    const int64_t fitting = dg_max((int64_t)2 * STRIP, KEEPING_V_BYTES / tile_bytes / STRIP * STRIP);
+    const int64_t v_bytes = dg_cpu_caches().second * 7 / 16; /* V stays there while a kept U streams past */
+    const int64_t fitting =
+        dg_min(TASK_TILES, dg_max((int64_t)2 * STRIP, v_bytes / tile_bytes / STRIP * STRIP));
     const int64_t share = p->tiles / threads;
     p->keeps_u = p->panels * p->chunks * U_CHUNK * REAL_BYTES <= MOST_KEPT_BYTES && share > fitting;
     /* Not sharing costs each thread all the filters' transforms, which only its tiles can repay. */
@@ -175,12 +176,14 @@ static windows make_v(const plan *p, int64_t tile, real *v) {
 
 /* The weights of a panel of filters, for a chunk of channels. */
 typedef struct {
-    const real *first;
+    format format;
+    const char *first;
     int64_t filters, channels;
 } piece;
 
 static piece piece_at(const plan *p, int64_t panel, int64_t chunk) {
-    return (piece){(const real *)p->call->inputs[1] + (panel * PANEL * p->s.channels + chunk * CHUNK) * 9,
+    const format f = format_of(p->call->job, 1);
+    return (piece){f, p->call->inputs[1] + (panel * PANEL * p->s.channels + chunk * CHUNK) * 9 * bytes_of(f),
                    dg_min(PANEL, p->s.filters - panel * PANEL), dg_min(CHUNK, p->s.channels - chunk * CHUNK)};
 }
 
@@ -207,7 +210,10 @@ DG_INLINE void transform_filters(const real *packed, int64_t channels, real *u) 
 static void make_u(const plan *p, piece weights, real *packed, real *u) {
     for (int64_t c = 0; c < weights.channels; c += PACKED_CHANNELS) {
         const int64_t channels = dg_min(PACKED_CHANNELS, weights.channels - c);
-        pack_panel(weights.first + c * 9, 1, p->s.channels * 9, channels * 9, weights.filters, packed);
+        const char *first = weights.first + c * 9 * bytes_of(weights.format);
+        pack_columns(REALS,
+                     &(stored_rows){weights.format, first, weights.filters, channels * 9, p->s.channels * 9},
+                     packed);
         transform_filters(packed, channels, u + c * PANEL);
     }
 }
@@ -320,9 +326,10 @@ static void filter_tiles(const plan *p, workspace w, bool makes_u, int64_t first
         if (makes_u)
             make_u(p, weights, w.packed, u);
         for (int64_t point = 0; point < POINTS; point++, u += U_PLANE) {
-            const real *next_weights = weights.first + (POINTS + point) * (9 * CHUNK / POINTS);
+            const int64_t itemsize = bytes_of(weights.format);
+            const char *next_weights = weights.first + (POINTS + point) * (9 * CHUNK / POINTS) * itemsize;
             for (int64_t filter = 0; makes_u && filter < weights.filters; filter++)
-                __builtin_prefetch(next_weights + filter * p->s.channels * 9, 0, 2);
+                __builtin_prefetch(next_weights + filter * p->s.channels * 9 * itemsize, 0, 2);
             if (chunk == p->chunks - 1)
                 prefetch_results(p, first + point, first + tiles, panel);
             multiply(&(product){

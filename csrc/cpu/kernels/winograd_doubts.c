@@ -123,11 +123,12 @@ int64_t settle_doubts(const dg_call *call, const conv_shape *s, corner at, int64
         const int64_t rows = pixels.end - pixels.first, count = marked.end - marked.first;
         for (int64_t row = 0; row < rows; row++)
             gather_patch(call, s, at, i, (int)(pixels.first + row), patches + row * depth);
-        const char *weights = call->inputs[1] + marked.first * depth * REAL_BYTES;
+        const char *weights =
+            call->inputs[1] + marked.first * depth * dg_itemsize(call->job->inputs[1].dtype);
         take_dots(&(dots){patches,
                           rows,
                           depth,
-                          {call->job->output.dtype, weights, count, depth, depth},
+                          {format_of(call->job, 1), weights, count, depth, depth},
                           tile_output(call, s, at, i, pixels.first) + marked.first,
                           s->filters});
         cost += rows * 2 * LANES + count * (4 + 2 * rows); /* gathering, reading weights, multiplying */

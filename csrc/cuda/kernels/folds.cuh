@@ -151,4 +151,24 @@ template <class T, bool Safe> struct Exponentials {
 template <class T> using Softmax = Exponentials<T, false>;
 template <class T> using SafeSoftmax = Exponentials<T, true>;
 
+// Here the summary's `scale` is the logarithm of the sum.
+template <class T> struct LogSoftmax {
+    Softmax<T> exponentials;
+    static DG_INLINE LogSoftmax empty() {
+        return {Softmax<T>::empty()};
+    }
+    DG_INLINE void merge(const LogSoftmax &other) {
+        exponentials.merge(other.exponentials);
+    }
+    DG_INLINE void add(T x, Word position) {
+        exponentials.add(x, position);
+    }
+    DG_INLINE Summary<T> summary(double) const {
+        return {exponentials.top, dg_log(exponentials.sum)};
+    }
+    static DG_INLINE T apply(Summary<T> s, T x) {
+        return x - s.shift - s.scale;
+    }
+};
+
 #endif

@@ -17,6 +17,8 @@ struct bfloat16 {
     unsigned short bits;
 };
 
+template <int Bytes> struct alignas(Bytes) Opaque { unsigned char bytes[Bytes]; };
+
 // ---- An element as the type that it is computed in ----
 
 DG_INLINE float wide(float16 x) {
@@ -37,6 +39,9 @@ DG_INLINE int64_t wide(bool x) {
     return x;
 }
 DG_INLINE int64_t wide(unsigned char x) {
+    return x;
+}
+DG_INLINE int64_t wide(signed char x) {
     return x;
 }
 DG_INLINE int64_t wide(int x) {
@@ -70,6 +75,11 @@ template <class T> struct Narrow {
 template <> struct Narrow<unsigned char> {
     template <class W> static DG_INLINE unsigned char from(W x) {
         return (unsigned char)(int64_t)x;
+    }
+};
+template <> struct Narrow<signed char> {
+    template <class W> static DG_INLINE signed char from(W x) {
+        return (signed char)(int64_t)x;
     }
 };
 template <> struct Narrow<float16> {
@@ -145,6 +155,8 @@ template <> DG_INLINE int64_t highest() {
 // clang-format off
 DG_UNARY(dg_exp, expf, exp)
 DG_UNARY(dg_log, logf, log)
+DG_UNARY(dg_log1p, log1pf, log1p)
+DG_UNARY(dg_expm1, expm1f, expm1)
 DG_UNARY(dg_sqrt, sqrtf, sqrt)
 DG_UNARY(dg_sin, sinf, sin)
 DG_UNARY(dg_cos, cosf, cos)

@@ -95,8 +95,9 @@ dg_status dg_place_graph(dg_graph *graph, dg_error *error) {
     /* Norms are found before simplification moves their ops to the far side of views. */
     return run_passes(graph,
                       (dg_pass *[]){dg_drop_dead, dg_merge_literals, dg_fold_constants, dg_find_norms,
-                                    dg_simplify, dg_merge_common, dg_drop_dead, dg_choose_between_halves,
-                                    dg_sink_checks, dg_choose_layouts, dg_fuse, NULL},
+                                    dg_simplify, dg_read_weights_uncast, dg_merge_common, dg_drop_dead,
+                                    dg_choose_between_halves, dg_sink_checks, dg_choose_layouts, dg_fuse,
+                                    NULL},
                       error);
 }
 

@@ -13,8 +13,9 @@ dg_status dg_optimize(dg_graph *graph, dg_error *error);
 dg_status dg_optimize_values(dg_graph *graph, dg_error *error);
 
 typedef dg_status dg_pass(dg_graph *graph, dg_error *error);
-dg_pass dg_fold_constants, dg_find_norms, dg_simplify, dg_merge_common, dg_merge_literals, dg_drop_dead,
-    dg_choose_between_halves, dg_sink_checks, dg_choose_layouts, dg_fuse, dg_bundle;
+dg_pass dg_fold_constants, dg_find_norms, dg_simplify, dg_read_weights_uncast, dg_merge_common,
+    dg_merge_literals, dg_drop_dead, dg_choose_between_halves, dg_sink_checks, dg_choose_layouts, dg_fuse,
+    dg_bundle;
 
 /* ---- Reading a graph ---- */
 

@@ -10,7 +10,7 @@ static struct {
     const dl_exchange *exchange;
     dg_torch_words words;
     PyObject *switches, *mark_written;
-    PyObject *requires_grad, *is_neg, *untyped_storage;
+    PyObject *requires_grad, *is_neg, *is_conj, *untyped_storage;
 } torch;
 
 static PyObject *connect_torch(PyObject *module, PyObject *args, PyObject *kwargs) {
@@ -30,6 +30,7 @@ static PyObject *connect_torch(PyObject *module, PyObject *args, PyObject *kwarg
     const dl_exchange *exchange = kept ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (!exchange || !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
         !(torch.untyped_storage = PyUnicode_InternFromString("untyped_storage")) ||
+        !(torch.is_conj = PyUnicode_InternFromString("is_conj")) ||
         !(torch.is_neg = PyUnicode_InternFromString("is_neg")))
         return NULL;
     if (exchange->major != 1 || !exchange->describe)
@@ -127,6 +128,8 @@ int dg_tensor_flags(PyObject *tensor) {
         return 0;
     PyObject *requires_grad = PyObject_GetAttr(tensor, torch.requires_grad);
     PyObject *negated = requires_grad ? PyObject_CallMethodNoArgs(tensor, torch.is_neg) : NULL;
+    if (negated == Py_False)
+        Py_SETREF(negated, PyObject_CallMethodNoArgs(tensor, torch.is_conj));
     const int flags =
         !negated ? -1
                  : (requires_grad == Py_True ? DG_REQUIRES_GRAD : 0) | (negated == Py_True ? DG_NEGATED : 0);

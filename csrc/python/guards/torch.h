@@ -38,7 +38,7 @@ int64_t dg_matching_fingerprints(const dg_fingerprint *fingerprints, int64_t cou
 /* An object that keeps a readable tensor's present memory alive, even if another thread rebinds its data. */
 PyObject *dg_memory_owner(PyObject *object);
 
-/* What DLPack does not tell. As bits; -1 with an exception set. */
+/* What DLPack does not tell, as bits. A lazy conjugate counts as negated. -1 with an exception set. */
 enum { DG_REQUIRES_GRAD = 1, DG_NEGATED = 2 };
 int dg_tensor_flags(PyObject *tensor);
 

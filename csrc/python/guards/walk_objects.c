@@ -165,16 +165,17 @@ static int add_tensor(dg_walk *walk, PyObject *object, dg_found_tensor *tensor) 
 static int walk_tensor(dg_walk *walk, PyObject *object) {
     dg_found_tensor tensor = {.object = walk->objects.count - 1, .first_size = walk->sizes.count};
     TRY(tensor.flags = dg_tensor_flags(object));
-    const char *problem =
-        tensor.flags & DG_NEGATED ? "its negative bit is set" : dg_describe(object, &tensor.memory);
+    const char *problem = tensor.flags & DG_NEGATED ? "its negative or conjugate bit is set"
+                                                    : dg_describe(object, &tensor.memory);
     if (walk->is_state)
         TRY(add_identity(walk, object));
     /* The state may hold what it likes, for as long as no op reads it. */
     if (problem && !walk->is_state)
         walk->problem = problem;
-    if (problem)
-        return dg_add_token(walk, TOKEN_UNREADABLE);
-    TRY(add_tensor(walk, object, &tensor));
+    TRY(problem ? dg_add_token(walk, TOKEN_UNREADABLE) : add_tensor(walk, object, &tensor));
+    /* A quantised weight is of a subclass, and has plain tensors as its attributes. */
+    if (problem && walk->is_state && dg_has_instance_dict(object))
+        TRY(dg_walk_object(walk, (PyObject *)Py_TYPE(object)));
     return dg_has_instance_dict(object) ? walk_instance_dict(walk, object) : 0;
 }
 

@@ -37,10 +37,11 @@ dg_dtype dg_default_dtype(dg_kind kind) {
 }
 
 int dg_out_of_range(dg_scalar value, dg_dtype dtype) {
-    if (value.kind != DG_INTEGERS || (dtype != DG_UINT8 && dtype != DG_INT32))
+    if (value.kind != DG_INTEGERS || dg_kind_of(dtype) != DG_INTEGERS || dtype == DG_INT64)
         return 0;
-    return (value.integer > (dtype == DG_UINT8 ? UINT8_MAX : INT32_MAX)) -
-           (value.integer < (dtype == DG_UINT8 ? 0 : INT32_MIN));
+    const int64_t count = INT64_C(1) << (8 * dg_itemsize(dtype));
+    const int64_t lowest = dg_encoding_of(dtype) == DG_SIGNED ? -count / 2 : 0;
+    return (value.integer >= lowest + count) - (value.integer < lowest);
 }
 
 static PyObject *finish_literal(dg_tensor tensor) {

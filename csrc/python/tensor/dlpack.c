@@ -5,11 +5,12 @@
 #include "cuda/cuda.h"
 #include "python/callbacks.h"
 
-static const uint8_t codes[DG_NUM_ENCODINGS] = {[DG_TRUTH] = DL_BOOL,
-                                                [DG_UNSIGNED] = DL_UINT,
-                                                [DG_SIGNED] = DL_INT,
-                                                [DG_IEEE] = DL_FLOAT,
-                                                [DG_BRAIN] = DL_BFLOAT};
+static const uint8_t codes[DG_NUM_ENCODINGS] = {
+    [DG_TRUTH] = DL_BOOL,       [DG_UNSIGNED] = DL_UINT,  [DG_SIGNED] = DL_INT,
+    [DG_IEEE] = DL_FLOAT,       [DG_BRAIN] = DL_BFLOAT,   [DG_E4M3] = DL_FLOAT8_E4M3FN,
+    [DG_E5M2] = DL_FLOAT8_E5M2, [DG_COMPLEX] = DL_COMPLEX};
+
+static const char unknown_dtype[] = "its dtype is not one that dsgraph has";
 
 static dg_dtype dtype_of(const dl_tensor *tensor) {
     dg_encoding encoding = 0;
@@ -27,7 +28,7 @@ const char *dg_describe_dlpack(const dl_tensor *tensor, dg_memory *memory) {
     if (!device)
         return "it is neither on the CPU nor on a CUDA device";
     if (dtype == DG_NUM_DTYPES)
-        return "its dtype is not one that dsgraph has";
+        return unknown_dtype;
     if (tensor->rank < 0 || tensor->rank > DG_MAX_RANK)
         return "it has more than 8 dimensions";
     dg_layout *layout = &memory->layout;
@@ -65,7 +66,7 @@ static void release_legacy(void *owner) {
         managed->deleter(managed);
 }
 
-static PyObject *consume(PyObject *capsule) {
+static PyObject *consume(PyObject *capsule, bool takes_opaque) {
     const bool is_versioned = PyCapsule_IsValid(capsule, "dltensor_versioned");
     void *managed = PyCapsule_GetPointer(capsule, is_versioned ? "dltensor_versioned" : "dltensor");
     if (!managed)
@@ -75,6 +76,8 @@ static PyObject *consume(PyObject *capsule) {
     const char *problem = is_versioned && versioned->major != 1
                               ? "its DLPack version is not 1.x"
                               : dg_describe_dlpack(is_versioned ? &versioned->tensor : managed, &memory);
+    if (!problem && !takes_opaque && dg_kind_of(memory.layout.dtype) == DG_OPAQUE)
+        problem = unknown_dtype;
     if (problem)
         return PyErr_Format(PyExc_BufferError, "from_dlpack: cannot use this tensor: %s", problem);
     if (!dg_require_device(memory.backend))
@@ -87,10 +90,15 @@ static PyObject *consume(PyObject *capsule) {
 static PyObject *from_dlpack_function(PyObject *module, PyObject *source) {
     (void)module;
     if (PyCapsule_CheckExact(source))
-        return consume(source);
+        return consume(source, false);
     PyObject *capsule = PyObject_CallFunction(dg_callbacks.export_capsule, "(O)", source);
-    Py_XSETREF(capsule, capsule ? consume(capsule) : NULL);
+    Py_XSETREF(capsule, capsule ? consume(capsule, false) : NULL);
     return capsule;
+}
+
+static PyObject *from_any_capsule_function(PyObject *module, PyObject *capsule) {
+    (void)module;
+    return consume(capsule, true);
 }
 
 /* ---- Export ---- */
@@ -224,5 +232,7 @@ const dg_method dg_dlpack_methods[] = {
 PyMethodDef dg_dlpack_functions[] = {
     {"from_dlpack", from_dlpack_function, METH_O,
      "from_dlpack($module, source, /)\n--\n\nA tensor that shares the memory of another library's."},
+    {"from_any_capsule", from_any_capsule_function, METH_O,
+     "from_any_capsule($module, capsule, /)\n--\n\nAs from_dlpack, but it takes opaque dtypes too."},
     {0},
 };

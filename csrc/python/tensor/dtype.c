@@ -65,6 +65,8 @@ int dg_init_dtypes(PyObject *module) {
             return -1;
         dtype->value = (dg_dtype)i;
         dg_py.dtypes[i] = (PyObject *)dtype;
+        if (dg_kind_of(dtype->value) == DG_OPAQUE)
+            continue;
         if (PyModule_AddObjectRef(module, dg_dtype_name(dtype->value), dg_py.dtypes[i]) < 0 ||
             dg_export(module, dg_dtype_name(dtype->value)) < 0)
             return -1;

@@ -11,7 +11,7 @@ static PyObject *stretched(PyObject *matrices, const dg_layout *batches) {
     return dg_lent(matrices, dg_view(matrices, &layout));
 }
 
-/* Integers have no kernel of their own: they are multiplied out and summed. */
+/* Integers other than int8 have no kernel of their own: they are multiplied out and summed. */
 static PyObject *multiply_integers(PyObject *a, PyObject *b) {
     PyObject *factors[3] = {dg_unsqueezed("matmul", a, -1), dg_unsqueezed("matmul", b, -3)};
     PyObject *result = dg_elementwise(DG_OP_MUL, factors);
@@ -27,7 +27,7 @@ static PyObject *multiply_integers(PyObject *a, PyObject *b) {
 /* Both have at least two dimensions. `shape` is the result's. */
 static PyObject *multiply_matrices(PyObject *a, PyObject *b, const dg_layout *shape, bool widens) {
     dg_layout left = dg_layout_of(a);
-    if (dg_kind_of(left.dtype) == DG_INTEGERS && left.dtype == dg_layout_of(b).dtype)
+    if (dg_kind_of(left.dtype) == DG_INTEGERS && left.dtype != DG_INT8 && left.dtype == dg_layout_of(b).dtype)
         return multiply_integers(a, b);
     PyObject *operands[2] = {NULL};
     if (dg_layout_of(b).rank == 2) { /* one matrix for every batch: the batches are just more rows */
@@ -40,6 +40,8 @@ static PyObject *multiply_matrices(PyObject *a, PyObject *b, const dg_layout *sh
     PyObject *result =
         dg_execute(DG_OP_MATMUL, &(dg_attrs){.widens = widens && dg_is_half(left.dtype)}, 2, operands);
     Py_XSETREF(result, dg_reshaped(result, shape->rank, shape->shape));
+    if (!widens)
+        Py_XSETREF(result, dg_cast(result, left.dtype));
     Py_XDECREF(operands[0]);
     Py_XDECREF(operands[1]);
     return result;

@@ -14,9 +14,10 @@ static dg_dtype dtype_for(int numpy_type) {
     PyArray_Descr *descriptor = PyArray_DescrFromType(numpy_type); /* a built-in one, so this cannot fail */
     const int64_t bytes = PyDataType_ELSIZE(descriptor);
     Py_DECREF(descriptor);
-    if (PyTypeNum_ISINTEGER(numpy_type))
-        return dg_find_dtype(PyTypeNum_ISSIGNED(numpy_type) ? DG_SIGNED : DG_UNSIGNED, bytes);
-    return dg_find_dtype(numpy_type == NPY_BOOL ? DG_TRUTH : DG_IEEE, bytes);
+    if (!PyTypeNum_ISINTEGER(numpy_type))
+        return dg_find_dtype(numpy_type == NPY_BOOL ? DG_TRUTH : DG_IEEE, bytes);
+    const dg_dtype dtype = dg_find_dtype(PyTypeNum_ISSIGNED(numpy_type) ? DG_SIGNED : DG_UNSIGNED, bytes);
+    return dg_kind_of(dtype) == DG_OPAQUE ? DG_NUM_DTYPES : dtype;
 }
 
 /* NPY_NOTYPE if NumPy has no such dtype. */

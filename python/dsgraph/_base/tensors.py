@@ -25,7 +25,7 @@ class TensorLibrary(Protocol):
         """One of dsgraph's tensors with this dense one's strides and values, on the CPU. This waits."""
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
-        """A copy. NumPy has no bfloat16, so that becomes float32."""
+        """A copy. A dtype that NumPy lacks, such as bfloat16, becomes a wider one."""
 
     def fill(self, tensor: Any, values: np.ndarray) -> None: ...
 

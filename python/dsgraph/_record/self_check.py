@@ -4,14 +4,20 @@ This catches a kernel that is broken on hardware we never saw. The tolerances ar
 may differ, because a rounding difference ahead of a comparison or an argmax changes a value outright.
 """
 
+from typing import Any
+
 import numpy as np
 
 from dsgraph import _C
 from dsgraph._base import signals
 from dsgraph._base.errors import CaptureError, Decline, EagerWarning, lack_of_memory
+from dsgraph._base.tensors import TensorLibrary
 from dsgraph._record.recipe import Output
 
-_TOLERANCES = {_C.float64: 1e-6, _C.float32: 1e-2, _C.float16: 0.1, _C.bfloat16: 0.25}
+_TOLERANCES = {
+    "float64": 1e-6, "float32": 1e-2, "float16": 0.1, "bfloat16": 0.25,
+    "complex128": 1e-6, "complex64": 1e-2, "complex32": 0.1, "float8_e4m3fn": 0.25, "float8_e5m2": 0.5,
+}  # fmt: skip
 _SHARE_THAT_MAY_DIFFER = 0.02
 """Rounding can flip a few comparisons or maxima. A broken kernel spoils far more."""
 _NOISE_FLOOR = 0.01
@@ -20,14 +26,19 @@ _MOST_COMPARED = 1 << 16
 """Elements of each result. A sample finds a broken kernel, and keeps the first call quick."""
 
 
-def _sample(tensor: _C.Tensor) -> np.ndarray:
+def _tolerance_of(dtype: object) -> float:
+    """Takes a dtype of either library."""
+    return _TOLERANCES.get(str(dtype).rpartition(".")[2], 0.0)
+
+
+def _sample(library: TensorLibrary, tensor: Any, shown: tuple[Any, Any, int]) -> np.ndarray:
     """Evenly spaced elements. An odd step visits every column of a power-of-two width."""
-    return tensor.flatten()[:: tensor.numel() // _MOST_COMPARED | 1].to(_C.float64).numpy()
+    flat = library.view(library.writable(tensor), *shown).flatten()
+    values = library.to_numpy(flat[:: flat.numel() // _MOST_COMPARED | 1])
+    return values.astype(np.result_type(values, np.float64))
 
 
-def _agree(actual: _C.Tensor, expected: _C.Tensor, coarsest: float) -> bool:
-    got, wanted = _sample(actual), _sample(expected)
-    tolerance = max(_TOLERANCES[expected.dtype], coarsest) if expected.dtype in _TOLERANCES else 0.0
+def _agree(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
     sizes = np.abs(wanted[np.isfinite(wanted)])
     with np.errstate(all="ignore"):
         typical = float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
@@ -61,14 +72,13 @@ def check_outputs(
     if outputs is None:
         raise Decline("host-read", "it reads a value on the host that rounds differently in its program")
     # Under autocast or TF32, a float32 output has the error of whatever came before it.
-    coarsest = max(
-        (limit for dtype, limit in _TOLERANCES.items() if recording.rounded_to(dtype)), default=0.0
-    )
+    floats = [dtype for dtype in _C.DTYPES if dtype.is_floating_point and recording.rounded_to(dtype)]
+    floats += [_C.bfloat16] * recording.rounded_to(_C.int8)  # quantising keeps as many bits
+    coarsest = max(map(_tolerance_of, floats), default=0.0)
     for position, (output, (tracker, tensor, shown)) in enumerate(zip(outputs, expected, strict=True)):
-        got, wanted = (
-            _C.as_strided(tracker.library.on_host(whole).detach(), *shown) for whole in (output, tensor)
-        )
-        if not _agree(got, wanted, coarsest):
+        got, wanted = (_sample(tracker.library, whole, shown) for whole in (output, tensor))
+        own = _tolerance_of(tensor.dtype)
+        if not _agree(got, wanted, max(own, coarsest) if own else 0.0):
             raise Decline(
                 "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
             )

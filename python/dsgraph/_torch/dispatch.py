@@ -18,16 +18,25 @@ _AUTOCAST_KEYS = {"cpu": _KEYS.AutocastCPU, "cuda": _KEYS.AutocastCUDA}
 
 
 def with_whole_ops(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls a torch function. Under autocast, its composite ops then reach the dispatch mode whole.
+    """Calls a torch function. If it is recurrent, or under autocast, composite ops reach the mode whole.
 
     Outside inference mode, autograd's layer would take them apart, and nothing would tell the mode whether
     such an op has switched autocast off for its parts.
     """
     needs_history = torch.is_grad_enabled() and not is_dropping.get()
-    if not private.is_any_autocast_enabled() or needs_history or _differentiates(function):
+    is_wanted = function is torch.lstm or function is torch.gru or private.is_any_autocast_enabled()
+    if not is_wanted or needs_history or _differentiates(function):
         return function(*args, **kwargs)
     with private.excluding(_KEYS.AutogradFunctionality, True), private.excluding(_KEYS.AutogradOther, True):
         return function(*args, **kwargs)
+
+
+def is_recorded_whole(op: Op, args: tuple[Any, ...]) -> bool:
+    """A recurrent layer's parts would be oneDNN's or cuDNN's, which rearrange the weights."""
+    if op.name in ("lstm.input", "gru.input") and not op.draws(args, {}):
+        with private.keys_as_on_entry():
+            return not private.is_any_autocast_enabled()
+    return not op.is_composite_for(args)
 
 
 def unseen(function: Callable[..., Any], *args: Any) -> Any:

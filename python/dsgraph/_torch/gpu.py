@@ -1,6 +1,7 @@
 """What differs when torch's tensors are on a GPU: capturing its ops along with ours."""
 
 import collections
+import functools
 import gc
 import threading
 import weakref
@@ -8,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from dsgraph import _C
 from dsgraph._base.objects import leaves
-from dsgraph._torch import gpu_memory, private
+from dsgraph._torch import dispatch, gpu_memory, private
 from dsgraph._torch.schema import Op, tensors_in
 
 _CAPTURABLE = frozenset(
@@ -104,3 +106,16 @@ def capture(device: str, enqueue: Callable[[int], None]) -> tuple[Callable[[], N
             if collects:
                 gc.enable()
     return graph.replay, gpu_memory.pool_bytes(graph)
+
+
+@functools.cache
+def fuses_approximate_gelu() -> bool:
+    """Whether the GELU that torch fuses into a product is the one with tanh, as cuBLASLt's is."""
+
+    def is_nearer_to_tanh() -> bool:
+        ones = torch.ones(8, 8, dtype=torch.float32, device="cuda")
+        fused = private.activated_product(ones[0] * -10.5, ones, ones, use_gelu=True)[0, 0].item()
+        exact, approximate = (F.gelu(torch.tensor(-2.5), approximate=way).item() for way in ("none", "tanh"))
+        return bool(abs(fused - approximate) < abs(fused - exact))
+
+    return bool(dispatch.unseen(is_nearer_to_tanh))

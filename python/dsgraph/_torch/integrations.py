@@ -32,6 +32,41 @@ def checked_constants(modules: list[Any]) -> list[object]:
     return [cells for levels in lists if isinstance(levels, list) for cells in levels]
 
 
+# ---- Torchao's quantised weights ----
+
+
+def has_open_subclass(types: tuple[type, ...]) -> bool:
+    """Whether one of these tensor classes only holds plain tensors, and computes by torch's ops on those."""
+    base = getattr(sys.modules.get("torchao.utils"), "TorchAOBaseTensor", None)
+    return base is not None and any(
+        issubclass(cls, base) and cls.__module__.startswith("torchao.") for cls in types
+    )
+
+
+# On a CPU with VNNI, it makes a product's activations unsigned, and sums the weights to make up for that. Our
+# kernel does the same in passing, so a recording takes its other way, which gives the same integers.
+
+_PRODUCTS_MODULE = "torchao.kernel.intmm"
+
+
+def _original_has_vnni() -> Any:
+    return getattr(sys.modules.get("torchao.utils"), "_cpu_is_vnni_supported", None)
+
+
+def _has_vnni() -> bool:
+    return not SIGNED_PRODUCTS.value() and bool(_original_has_vnni()())
+
+
+def _patch_products(wanted: bool) -> None:
+    original, module = _original_has_vnni(), sys.modules.get(_PRODUCTS_MODULE)
+    old, new = (original, _has_vnni) if wanted else (_has_vnni, original)
+    if original and module and vars(module).get("_cpu_is_vnni_supported") is old:
+        vars(module)["_cpu_is_vnni_supported"] = new
+
+
+SIGNED_PRODUCTS: Patch[bool] = Patch(_patch_products)
+declare_stand_in(_has_vnni, _original_has_vnni)
+
 # ---- Transformers' collectors of hidden states ----
 
 _COLLECTOR_MODULE = "transformers.utils.output_capturing"

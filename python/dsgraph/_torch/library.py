@@ -15,8 +15,14 @@ from dsgraph._torch import private
 DTYPES: dict[torch.dtype, _C.dtype] = {
     getattr(torch, str(dtype).removeprefix("dsgraph.")): dtype for dtype in _C.DTYPES
 }
+OPAQUE = frozenset(key for key, dtype in DTYPES.items() if dtype not in vars(_C).values())
+"""Those that a program can only hold and copy. Torch runs every op on them."""
 to_dlpack: Callable[[torch.Tensor], Any] = dlpack.to_dlpack  # type: ignore[attr-defined]
 """Exports a tensor. Unlike `Tensor.__dlpack__`, it takes a weight, and orders no streams."""
+_FOR_NUMPY = {
+    **dict.fromkeys([torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], torch.float32),
+    torch.complex32: torch.complex64,
+}
 
 
 def as_torch(tensor: _C.Tensor) -> torch.Tensor:
@@ -66,7 +72,7 @@ class TorchLibrary:
     @staticmethod
     def shared(tensor: torch.Tensor) -> _C.Tensor:
         """Wraps the same memory, out of any recording's sight."""
-        return _C.unrecorded(_C.from_dlpack, to_dlpack(tensor))
+        return _C.unrecorded(_C.from_any_capsule, to_dlpack(tensor))
 
     def on_host(self, tensor: torch.Tensor) -> _C.Tensor:
         if torch.cuda.is_initialized() and tensor.is_pinned():  # a copy to it may still be on its way
@@ -75,8 +81,8 @@ class TorchLibrary:
 
     @staticmethod
     def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-        dtype = torch.float32 if tensor.dtype is torch.bfloat16 else tensor.dtype
-        return tensor.detach().to("cpu", dtype, copy=True).numpy()
+        dtype = _FOR_NUMPY.get(tensor.dtype, tensor.dtype)
+        return tensor.detach().to("cpu", dtype, copy=True).numpy(force=True)
 
     @staticmethod
     def fill(tensor: torch.Tensor, values: np.ndarray) -> None:

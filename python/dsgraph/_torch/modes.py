@@ -13,8 +13,9 @@ from dsgraph import _C
 from dsgraph._base.errors import Decline
 from dsgraph._base.objects import leaves
 from dsgraph._base.patches import Patch
-from dsgraph._torch import dispatch, integrations, private, unseen
+from dsgraph._torch import addends, dispatch, integrations, private, unseen
 from dsgraph._torch.dynamo import never_compiled
+from dsgraph._torch.padded_batches import STARTS, PaddedBatches
 from dsgraph._torch.schema import Op, describe, tensors_in
 
 if TYPE_CHECKING:
@@ -61,6 +62,23 @@ class Observer(Protocol):
 class OwnFunctionMode(TorchFunctionMode):
     """One that the target is not to notice."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._padded = PaddedBatches()
+
+    @never_compiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if types and _C.unwatched(integrations.has_open_subclass, types) and private.are_subclasses_asked():
+            return NotImplemented  # it goes first, with this mode still on
+        if self._padded.are_in_use or func is STARTS[0] or func is STARTS[1]:
+            return self._padded.call(self.call, func, args, kwargs or {})
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
 
 class _DispatchMode(private.DispatchMode):
     supports_higher_order_operators = True
@@ -73,6 +91,8 @@ class _DispatchMode(private.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if types and _C.unwatched(integrations.has_open_subclass, types):
+            return NotImplemented  # it goes first, and we then see its ops on plain tensors
         return _C.unwatched(self._dispatch, func, args, kwargs or {})
 
     def _dispatch(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +101,7 @@ class _DispatchMode(private.DispatchMode):
             return overload(*args, **kwargs)
         op = describe(overload)
         with private.no_function_modes():
-            if self._recorder.gave_up or not op.is_composite_for(args):
+            if self._recorder.gave_up or dispatch.is_recorded_whole(op, args):
                 return self._recorder.run(op, args, kwargs)
             # Under inference_mode these arrive whole. Taking them apart makes it look as no_grad does.
             return dispatch.take_apart(self, op, args, kwargs)
@@ -92,12 +112,10 @@ class FunctionMode(OwnFunctionMode):
         super().__init__()
         self._recorder = recorder
 
-    @never_compiled
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        recorder = self._recorder
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, recorder = getattr(func, "__name__", ""), self._recorder
+        if name in addends.FUNCTIONS and _C.unwatched(addends.would_differ, name, args, kwargs):
+            recorder.step_aside(f"{name} with a bias or mask that does not fit its result")
         if name in ("__get__", "__set__", "requires_grad_"):
             _C.unwatched(recorder.attempt, self._note_attribute, func, name, args[0])
             return func(*args, **kwargs)
@@ -232,10 +250,12 @@ def watching(
             torch.clear_autocast_cache()
             _HIDDEN_FROM_FAST_PATHS.set(None)
             integrations.avoid_waits(None)
+            integrations.SIGNED_PRODUCTS.set(None)
 
         # Ctrl-C can strike half-way through setting up or restoring, so `restore` works from any state.
         try:
             _HIDDEN_FROM_FAST_PATHS.set(True)
+            integrations.SIGNED_PRODUCTS.set(True)
             integrations.avoid_waits(recorder.would_wait_for if torch.cuda.is_initialized() else None)
             torch.clear_autocast_cache()  # an earlier cast would be a tensor of unknown origin
             recorder.leave_modes = leave

@@ -56,6 +56,7 @@ function_mode_at = _find("_C._get_function_stack_at")
 push_function_mode = _find("_C._push_on_torch_function_stack")
 pop_function_mode = _find("_C._pop_torch_function_stack")
 no_dispatch_modes = _find("_C._DisableTorchDispatch")
+are_subclasses_asked = _find("_C._is_torch_function_enabled")
 no_function_modes = _find("_C.DisableTorchFunction")
 
 DispatchKey = _find("_C.DispatchKey")
@@ -125,6 +126,7 @@ swap_contents = _find("_C._swap_tensor_impl")
 increment_versions = _find("_C._increment_version")
 set_grad_enabled = _find("_C._set_grad_enabled")
 inference_mode = _find("_C._InferenceMode")
+transform_of_reals = _find("ops.aten._fft_r2c", needed=False)
 make_wrapper = _find("Tensor._make_wrapper_subclass")
 """Makes a tensor of a subclass, with any shape, strides and offset, and no data."""
 no_torch_function = _find("_C._disabled_torch_function_impl")
@@ -194,6 +196,14 @@ current_gpu = _find("_C._cuda_getDevice", needed=_HAS_CUDA)
 is_capturing: Callable[[], bool] = _find("_C._cuda_isCurrentStreamCapturing", needed=_HAS_CUDA)
 free_block = _find("_C._cuda_cudaCachingAllocator_raw_delete", needed=_HAS_CUDA)
 observe_out_of_memory = _find("_C._cuda_attach_out_of_memory_observer", needed=_HAS_CUDA)
+
+# ---- Transformer layers ----
+
+is_left_aligned = _find("_nested_tensor_from_mask_left_aligned", needed=False)
+nested_from_mask = _find("_nested_tensor_from_mask", needed=False)
+activated_product = _find("_addmm_activation", needed=False)
+encoder_layer = _find("_transformer_encoder_layer_fwd", needed=False)
+
 
 # ---- Collectives ----
 

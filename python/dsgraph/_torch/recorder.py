@@ -35,9 +35,9 @@ from dsgraph._torch import (
 )
 from dsgraph._torch.attention_seeds import without_seed_fills
 from dsgraph._torch.foreign import ForeignStep, dense_strides
-from dsgraph._torch.library import DTYPES, TORCH, has_memory, is_pinned
+from dsgraph._torch.library import DTYPES, OPAQUE, TORCH, has_memory, is_pinned
 from dsgraph._torch.modes import FunctionMode, watching
-from dsgraph._torch.schema import Op, tensors_in
+from dsgraph._torch.schema import Op, describe, tensors_in
 from dsgraph._torch.shadows import Shadows
 from dsgraph._torch.support import modules_in
 from dsgraph._torch.templates.log import Log
@@ -110,7 +110,9 @@ class TorchRecorder:
         self.leave_modes: Callable[[], None] | None = None
         self.used: set[int] = set()
         """The ids of the storages that ops have taken, since the function mode last cleared this."""
-        self.tensors = Shadows(recording, regions)
+        self.tensors = Shadows(
+            recording, regions, functools.partial(TorchRecorder._reinterpret, weakref.proxy(self))
+        )
         self.foreign_steps: list[ForeignStep] = []
         self.conditions: dict[tuple[int, int], tuple[Callable[[Any], bool], bool, Any]] = {}
         """What a replay has to ask about one of the caller's tensors, the answer, and that tensor."""
@@ -364,9 +366,7 @@ class TorchRecorder:
 
     def _apply_rule(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_gpu: bool
-    ) -> _C.Tensor | None:
-        if not self._lowers:
-            return None
+    ) -> tuple[_C.Tensor, ...]:
         shadow_args, shadow_kwargs = mapped((list(args), kwargs), torch.Tensor, self.tensors.of)
         # Torch's own waits would not report our fault flags, so a bad index has to fail as torch's does.
         self._recording.follow_rules(on_gpu and gpu.allows_tf32(op), self.tensors.on_gpu)
@@ -387,41 +387,45 @@ class TorchRecorder:
                 self.log.note_values(first)
             self._deliver(result, value.expand(result.shape), in_place=op.is_in_place)
             return True
-        results = list(leaves(result))
-        lowered = self._apply_rule(op, args, kwargs, on_gpu=any(x.is_cuda for x in tensors_in(results)))
-        # Where our shape or type promotion is not torch's, torch runs the op.
-        if lowered is None or lowered.shape != results[0].shape:
+        results = tensors_in(result)
+        if not self._lowers or any(x.dtype in OPAQUE for x in tensors_in((args, kwargs, results))):
             return False
-        if not op.is_in_place and lowered.dtype is not DTYPES[results[0].dtype]:
+        lowered = self._apply_rule(op, args, kwargs, on_gpu=any(x.is_cuda for x in results))
+        # Where our shape or type promotion is not torch's, torch runs the op.
+        if not lowered or not all(
+            ours.shape == theirs.shape and (op.is_in_place or ours.dtype is DTYPES[theirs.dtype])
+            for ours, theirs in zip(lowered, results, strict=False)
+        ):
             return False
         self.has_lowered = True
-        self._deliver(results[0], lowered, in_place=op.is_in_place)
-        if len(results) > 1:
-            self._defer(op, args, kwargs, result)
+        for ours, theirs in zip(lowered, results, strict=False):
+            self._deliver(theirs, ours, in_place=op.is_in_place)
+        if len(results) > len(lowered):
+            self._defer(op, args, kwargs, result, len(lowered))
         return True
 
-    def _defer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _defer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, first: int) -> None:
         """An op's later results (statistics, indices) come from a foreign step, added only if one is used."""
         step = ForeignStep(op, args, kwargs, result)
         inputs = [self.tensors.of(tensor).clone() for tensor in tensors_in((args, kwargs))]
         tensors = step.new_tensors(result)
         places = [self._place_for(tensor) for tensor in tensors]
         # The tensors themselves may be gone by then, with only views of them left.
-        later = [(weakref.ref(t.untyped_storage()), t.shape, t.stride(), t.dtype) for t in tensors[1:]]
+        later = [(weakref.ref(t.untyped_storage()), t.shape, t.stride(), t.dtype) for t in tensors[first:]]
         recorder, entry = weakref.proxy(self), self.log.current() if self.log else None
 
         def define() -> None:
             if entry:
                 entry.step, entry.is_foreign = step, True
             recorder._append(step, inputs, places)
-            for (reference, shape, strides, dtype), place in zip(later, places[1:], strict=True):
+            for (reference, shape, strides, dtype), place in zip(later, places[first:], strict=True):
                 if (storage := reference()) is not None:
                     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
                         storage, 0, shape, strides
                     )
                     recorder.tensors.add(tensor, place)
 
-        for tensor in tensors[1:]:
+        for tensor in tensors[first:]:
             self.tensors.add_lazily(tensor, define)
 
     def _fold_checked(
@@ -470,6 +474,22 @@ class TorchRecorder:
         self.foreign_steps.append(step)
         self._has_effects |= step.has_effects
         self._has_lasting_effects |= step.has_lasting_effects
+
+    def _reinterpret(self, whole: _C.Tensor, tensor: torch.Tensor) -> _C.Tensor:
+        """A value in a graph has one dtype, so `view_as_real` and its kin cost a copy."""
+        old = next(key for key, dtype in DTYPES.items() if dtype is whole.dtype)
+        before, after = (
+            dispatch.unseen(
+                lambda dtype: tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage()), dtype
+            )
+            for dtype in (old, tensor.dtype)
+        )
+        step = dispatch.unseen(
+            ForeignStep, describe(torch.ops.aten.view_copy.dtype), (before, tensor.dtype), {}, after
+        )
+        place = self._place_for(after)
+        self._append(step, [_C.as_strided(whole, before.shape, (1,), 0)], [place])
+        return place
 
     def _add_foreign(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         step = ForeignStep(without_seed_fills(op, args, kwargs), args, kwargs, result)

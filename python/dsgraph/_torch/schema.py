@@ -60,9 +60,11 @@ class Op:
         return not any(map(self.has_kernel, direct)) and not any(tensor.is_nested for tensor in tensors)
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Attention is tagged as random, but is so only with dropout."""
+        """Attention and recurrent layers are tagged as random, but are so only with dropout."""
         if torch.Tag.nondeterministic_seeded not in self.tags:
             return False
+        if self.is_aten and self.base_name in ("lstm", "gru"):
+            return bool(self.argument("dropout", args, kwargs) and self.argument("train", args, kwargs))
         dropout = self.argument("dropout_p", args, kwargs) if self.is_aten else None
         return dropout is None or bool(dropout)
 

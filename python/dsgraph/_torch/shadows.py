@@ -18,6 +18,9 @@ from dsgraph._torch import private
 from dsgraph._torch.library import DTYPES, TORCH, has_memory, to_dlpack
 from dsgraph._torch.unseen import Blanks
 
+Reinterpret = Callable[[_C.Tensor, torch.Tensor], _C.Tensor]
+"""Takes the shadow of a tensor's storage, and gives one with the same bytes in that tensor's dtype."""
+
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
@@ -37,9 +40,10 @@ def _check_supported(tensor: torch.Tensor) -> None:
         raise Decline("unsupported", f"it uses a {tensor.dtype} tensor")
     if not has_memory(tensor) or private.is_zero_tensor(tensor):
         raise Decline("unsupported", "it uses a tensor that is sparse, nested, or wrapped by a transform")
-    if tensor.is_neg() or tensor.ndim > _C.MAX_RANK:
+    if tensor.is_neg() or tensor.is_conj() or tensor.ndim > _C.MAX_RANK:
         raise Decline(
-            "unsupported", f"it uses a tensor that is lazily negated or of over {_C.MAX_RANK} dimensions"
+            "unsupported",
+            f"it uses a tensor that is lazily negated or conjugated, or of over {_C.MAX_RANK} dimensions",
         )
 
 
@@ -48,8 +52,8 @@ class Shadows:
 
     library = TORCH
 
-    def __init__(self, recording: _C.Recording, regions: Regions) -> None:
-        self._recording, self._regions = recording, regions
+    def __init__(self, recording: _C.Recording, regions: Regions, reinterpret: Reinterpret) -> None:
+        self._recording, self._regions, self._reinterpret = recording, regions, reinterpret
         self.gpus: set[int] = set()
         self.blanks = Blanks()
         # Weak, so that a recorded call frees its temporaries as eager does. A function stands for a shadow
@@ -59,6 +63,7 @@ class Shadows:
         )
         self._borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._excused: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._returned: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
         self._stand_ins: dict[tuple[int, torch.dtype], _C.Tensor] = {}
         self._versions = {
             id(member.tensor): private.version_of(member.tensor)
@@ -131,8 +136,12 @@ class Shadows:
         if whole.numel() == 0:  # resized since, as an out= argument is
             self._add_blank(tensor)
             return self.of(tensor)
-        if whole.dtype is not dtype or whole.numel() * dtype.itemsize != storage.nbytes():
-            raise Decline("unsupported", "it resizes a tensor, or reads its memory as another dtype")
+        if whole.numel() * whole.dtype.itemsize != storage.nbytes():
+            raise Decline("unsupported", "it resizes a tensor")
+        if whole.dtype is not dtype:
+            if storage in self._borrowed or storage.nbytes() % dtype.itemsize:
+                raise Decline("unsupported", "it reads a tensor's memory as another dtype")
+            whole = self._made[storage] = self._reinterpret(whole, tensor)
         return _C.as_strided(whole, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def _callers_region(self, tensor: torch.Tensor) -> int:
@@ -201,7 +210,7 @@ class Shadows:
             self.add(tensor, self.literal(tensor))
         else:  # NumPy still owns it, so each use reads it afresh and a write declines
             flat = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
-            self._made[storage] = _C.from_dlpack(to_dlpack(flat))
+            self._made[storage] = _C.from_any_capsule(to_dlpack(flat))
             self._borrowed.add(storage)
             self._excused.add(storage)  # its shadow keeps it alive
 
@@ -219,6 +228,11 @@ class Shadows:
             raise Decline("result", "it returns a new tensor that is of a subclass or has a grad_fn")
         if tensor.requires_grad and self.is_fresh(tensor):
             raise Decline("result", "it returns a new tensor that requires grad")
+        if (
+            self.is_fresh(tensor)
+            and self._returned.setdefault(tensor.untyped_storage(), tensor.dtype) is not tensor.dtype
+        ):
+            raise Decline("result", "it returns the same memory as two dtypes")
         self.check_not_filled([tensor])
         return self.of(tensor)
 

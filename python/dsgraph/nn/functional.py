@@ -285,6 +285,14 @@ def interpolate(
     return _C.apply(mode, (input,), size=size, step=step, align_corners=bool(align_corners))
 
 
+def _beyond_edges(x: Tensor, axis: int, start: int, end: int, mode: str) -> Tensor:
+    """Gives these positions along the axis, which may lie outside it."""
+    size, at = x.shape[axis], _C.arange(start, end, device=x.device)
+    if mode == "reflect":
+        return select(x, axis, size - 1 - abs(size - 1 - abs(at)))
+    return select(x, axis, at.clamp(0, size - 1) if mode == "replicate" else at % size)
+
+
 def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, value: float) -> Tensor:
     size = x.shape[axis]
     most = {"reflect": size - 1, "circular": size, "replicate": math.inf if size else 0}.get(mode, math.inf)
@@ -294,14 +302,13 @@ def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, value: f
         )
     if mode == "circular" and min(before, after) < 0:
         raise ValueError(f"pad: circular padding cannot be negative, got ({before}, {after})")
+    if mode != "constant" and min(before, after) < 0:
+        return _beyond_edges(x, axis, -before, size + after, mode)
     if mode != "constant":
-        at = _C.arange(-before, size + after, device=x.device)
-        sources = {
-            "reflect": size - 1 - abs(size - 1 - abs(at)),
-            "replicate": at.clamp(0, size - 1),
-            "circular": at % size,
-        }
-        return select(x, axis, sources[mode])
+        return _C.cat(
+            [_beyond_edges(x, axis, -before, 0, mode), x, _beyond_edges(x, axis, size, size + after, mode)],
+            axis,
+        )
     filling = _C.full((), value, dtype=x.dtype, device=x.device)
     edges = [filling.expand(*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after)]
     kept = x[(slice(None),) * axis + (slice(max(-before, 0), size + min(after, 0)),)]

@@ -3,16 +3,39 @@
 from typing import Any
 
 from dsgraph._C import Tensor
-from dsgraph._torch.lowering import elementwise, indexing, layers, sized, structure
+from dsgraph._torch.lowering import (
+    activations,
+    convolutions,
+    elementwise,
+    indexing,
+    layers,
+    recurrent,
+    reductions,
+    sized,
+    structure,
+    transformers,
+)
 from dsgraph._torch.lowering.rules import DEVICE_DEPENDENT, RULES, SIZED
 
-__all__ = ["elementwise", "indexing", "layers", "lower", "sized", "structure"]
+__all__ = [
+    "activations",
+    "convolutions",
+    "elementwise",
+    "indexing",
+    "layers",
+    "lower",
+    "recurrent",
+    "reductions",
+    "sized",
+    "structure",
+    "transformers",
+]
 
 
 def lower(
     name: str, args: list[Any], kwargs: dict[str, Any], *, on_gpu: bool, is_sized: bool = False
-) -> Tensor | None:
-    """The op's first result, or None if torch has to run it.
+) -> tuple[Tensor, ...]:
+    """Gives the op's first results, or none if torch has to run it.
 
     Torch has accepted these arguments, so an error only means that our function does not take them.
     """
@@ -20,6 +43,7 @@ def lower(
     if name in DEVICE_DEPENDENT:
         kwargs = {**kwargs, "on_gpu": on_gpu}
     try:
-        return rule(*args, **kwargs) if rule else None
+        result = rule(*args, **kwargs) if rule else None
     except (TypeError, ValueError, IndexError, OverflowError):
-        return None
+        return ()
+    return () if result is None else result if type(result) is tuple else (result,)

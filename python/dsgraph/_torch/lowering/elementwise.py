@@ -1,9 +1,10 @@
-"""Arithmetic, comparisons, activations and conversions."""
+"""Arithmetic, comparisons and conversions."""
 
 import functools
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 
 from dsgraph import _C
@@ -12,7 +13,7 @@ from dsgraph._torch.library import DTYPES
 from dsgraph._torch.lowering.rules import rule
 from dsgraph.nn import functional as F
 
-_RANGES = {_C.uint8: range(256), _C.int32: range(-(2**31), 2**31)}
+_RANGES = {_C.uint8: range(256), _C.int8: range(-128, 128), _C.int32: range(-(2**31), 2**31)}
 _WIDE = (_C.float32, _C.float64)
 
 
@@ -68,6 +69,12 @@ def _scale(name: str, a: Any, b: Any, *, on_gpu: bool) -> Tensor | None:
     return _binary(name, a, b)
 
 
+def _scale_by_number(name: str, a: Tensor, b: float, *, on_gpu: bool) -> Tensor | None:
+    """In place, this overload rounds the number to float16 first, which may leave nothing of it."""
+    is_lost = a.dtype is _C.float16 and not 2**-14 <= abs(b) <= 65504
+    return None if is_lost else _scale(name, a, b, on_gpu=on_gpu)
+
+
 @rule("div.Tensor_mode div.Scalar_mode", by_device=True)
 def _divide(a: Any, b: Any, *, rounding_mode: str | None, on_gpu: bool) -> Tensor | None:
     if rounding_mode is None:
@@ -81,7 +88,15 @@ def _power(a: Any, b: Any, *, on_gpu: bool) -> Tensor | None:
     # Here alone torch does not take a square root, which differs at -0.0 and -inf.
     if not on_gpu and isinstance(b, float) and abs(b) == 0.5 and a.dtype is _C.float16:
         b = _as(a.dtype, b)
+    if isinstance(b, float) and not b.is_integer() and np.float32(b).is_integer():
+        return None  # torch keeps the fraction, and so gives NaN for a negative base
     return _binary("pow", a, b)
+
+
+def _logical(name: str, a: Tensor, b: Tensor) -> Tensor | None:
+    """Torch promotes first, which can turn a 0-d operand into zero."""
+    dtype = (a * b).dtype
+    return _binary(name, a.to(dtype), b.to(dtype))
 
 
 def _is_public_unary(name: str) -> bool:
@@ -91,20 +106,21 @@ def _is_public_unary(name: str) -> bool:
 # Public ops have torch's names, so a new unary one needs nothing here.
 for _name in (
     *filter(_is_public_unary, _C.op_names()),
-    *"logical_not logical_and logical_or logical_xor bitwise_not maximum minimum".split(),
+    *"logical_not bitwise_not maximum minimum".split(),
 ):
     rule(_name)(getattr(_C, _name))
+for _name in ("logical_and", "logical_or", "logical_xor"):
+    rule(_name)(functools.partial(_logical, _name))
 for _name in ("add", "sub"):
     rule(f"{_name}.Tensor {_name}.Scalar", by_device=True)(functools.partial(_add, _name))
 for _name in ("mul", "div"):
-    rule(f"{_name}.Tensor {_name}.Scalar", by_device=True)(functools.partial(_scale, _name))
+    rule(f"{_name}.Tensor", by_device=True)(functools.partial(_scale, _name))
+    rule(f"{_name}.Scalar", by_device=True)(functools.partial(_scale_by_number, _name))
 for _name in "remainder eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split():
     rule(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_binary, _name))
 rule("floor_divide floor_divide.Tensor floor_divide.Scalar", by_device=True)(
     functools.partial(_divide, rounding_mode="floor")
 )
-rule("gelu")(F.gelu)
-rule("silu")(F.silu)
 rule("where.self")(_C.where)
 rule("clamp clamp.Tensor clamp_min clamp_min.Tensor")(_C.clamp)
 
@@ -112,33 +128,6 @@ rule("clamp clamp.Tensor clamp_min clamp_min.Tensor")(_C.clamp)
 @rule("clamp_max clamp_max.Tensor")
 def _clamp_max(x: Tensor, high: Any) -> Tensor:
     return x.clamp(max=high)
-
-
-@rule("hardtanh")
-def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor | None:
-    return x.clamp(low, high) if x.dtype.is_floating_point else None
-
-
-@rule("hardsigmoid")
-def _hardsigmoid(x: Tensor) -> Tensor:
-    return _C.apply("hardsigmoid", (x,))
-
-
-@rule("hardswish")
-def _hardswish(x: Tensor) -> Tensor:
-    return _C.apply("hardswish", (x,))
-
-
-@rule("leaky_relu")
-def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
-    return _C.where(x > 0, x, x * slope)
-
-
-@rule("glu")
-def _glu(x: Tensor, dim: int = -1) -> Tensor:
-    """Splitting comes first, so that the rest is one chain."""
-    values, gates = map(F._widened, x.split([x.shape[dim] // 2] * 2, dim))
-    return (values * gates.sigmoid()).to(x.dtype)
 
 
 @rule("isnan")

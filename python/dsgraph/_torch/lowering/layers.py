@@ -1,6 +1,5 @@
-"""Products, convolutions, norms, pools, resizing and attention."""
+"""Products, norms, pools, resizing and attention."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,12 @@ def _product(a: Tensor, b: Tensor) -> Tensor | None:
     return a @ b if a.dtype.is_floating_point else None
 
 
+@rule("_int_mm", by_device=True)
+def _byte_product(a: Tensor, b: Tensor, *, on_gpu: bool) -> Tensor | None:
+    """On a GPU, torch's uses the tensor cores."""
+    return _C.widened_matmul(a, b) if a.dtype is _C.int8 and not on_gpu else None
+
+
 @rule("addmm baddbmm addmv")
 def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
     """A factor of zero means that the term is left out, NaN and all."""
@@ -33,38 +38,14 @@ def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: 
     return result.to(a.dtype)
 
 
-@rule("convolution", by_device=True)
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-    *,
-    on_gpu: bool,
-) -> Tensor | None:
-    if transposed or weight.ndim not in (3, 4):
-        return None
-    if on_gpu and bias is not None and groups != x.shape[1]:  # torch adds it to cuDNN's rounded result
-        product = _convolution(x, weight, None, stride, padding, dilation, False, [], groups, on_gpu=True)
-        return None if product is None else product + bias.reshape(-1, *[1] * (weight.ndim - 2))
-    if weight.ndim == 4:
-        return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
-    row = F.conv2d(
-        x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups
-    )
-    return row.squeeze(2)
-
-
 @rule("native_batch_norm cudnn_batch_norm")
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Tensor | None:
-    return None if training else F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    if not training:
+        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    is_instance_norm = mean is None and variance is None and x.shape[0] == 1
+    return F.group_norm(x, x.shape[1], weight, bias, eps) if is_instance_norm else None
 
 
 @rule("_batch_norm_no_update _native_batch_norm_legit_no_training")
@@ -72,25 +53,6 @@ def _frozen_batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
 ) -> Tensor:
     return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
-
-
-@rule("_thnn_fused_gru_cell")
-def _gru_gates(
-    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, input_bias: Any = None, hidden_bias: Any = None
-) -> Tensor:
-    """Splitting comes first, so that the rest is one chain."""
-
-    def gates(products: Tensor, bias: Tensor | None) -> list[Tensor]:
-        parts = [F._widened(part) for part in products.split(hidden.shape[1], 1)]
-        return (
-            parts
-            if bias is None
-            else [x + b for x, b in zip(parts, bias.split(hidden.shape[1]), strict=True)]
-        )
-
-    x, h = gates(from_input, input_bias), gates(from_hidden, hidden_bias)
-    new = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
-    return (new + (x[1] + h[1]).sigmoid() * (hidden - new)).to(hidden.dtype)
 
 
 @rule("native_group_norm")
@@ -115,16 +77,6 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor | No
     if not others or direction.dtype in F._HALVES:
         return None
     return direction * (length / (direction * direction).sum(others, keepdim=True).sqrt())
-
-
-@rule("_softmax")
-def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return (F._widened(x) if half_to_float else x).softmax(dim)
-
-
-@rule("_safe_softmax")
-def _safe_softmax(x: Tensor, dim: int) -> Tensor:
-    return _C.where((x == -math.inf).all(dim, keepdim=True), 0, x.softmax(dim))
 
 
 @rule("avg_pool2d")

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from dsgraph._C import Tensor
 
-Rule = Callable[..., Tensor | None]
+Rule = Callable[..., Tensor | tuple[Tensor, ...] | None]
 _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[str, Rule] = {}

@@ -1,46 +1,16 @@
-"""Reductions and joining."""
+"""Joining, repeating and padding."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 from dsgraph import _C
 from dsgraph._C import Tensor
-from dsgraph._torch.library import DTYPES
 from dsgraph._torch.lowering.rules import rule
 from dsgraph.nn import functional as F
 
-rule("amax max")(_C.amax)
-rule("amin min")(_C.amin)
-rule("argmax")(_C.argmax)
-rule("any any.dim")(_C.any)
-rule("all all.dim")(_C.all)
 rule("stack")(_C.stack)
-
-
-@rule("sum sum.dim_IntList")
-def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return x.sum(dim, keepdim, dtype=DTYPES.get(dtype))
-
-
-@rule("mean mean.dim")
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """Unlike a sum, it does not round its input to a half `dtype` first."""
-    wanted = DTYPES.get(dtype, x.dtype)
-    if wanted in F._HALVES and wanted is not x.dtype:
-        return x.mean(dim, keepdim, dtype=_C.float32).to(wanted)
-    return x.mean(dim, keepdim, dtype=wanted)
-
-
-@rule("cumsum")
-def _cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    return x.cumsum(dim, dtype=DTYPES.get(dtype))
-
-
-@rule("linalg_vector_norm")
-def _norm(
-    x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> Tensor | None:
-    return (F._widened(x) ** 2).sum(dim, keepdim).sqrt().to(x.dtype) if order == 2 and dtype is None else None
+rule("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(F.pad, mode="reflect"))
+rule("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(F.pad, mode="replicate"))
 
 
 @rule("cat")

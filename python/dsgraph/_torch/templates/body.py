@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from dsgraph._base.script import Tape
 from dsgraph._base.symbols import Number, Term, hint_of
 from dsgraph._torch import gpu
 from dsgraph._torch.foreign import ForeignStep
-from dsgraph._torch.library import DTYPES
+from dsgraph._torch.library import DTYPES, OPAQUE
 from dsgraph._torch.recorder import FILLS
 from dsgraph._torch.schema import Op
 from dsgraph._torch.templates.fragments import fragment_of, varying_parts
@@ -25,7 +26,7 @@ from dsgraph._torch.templates.twins import Diverged, Memory, Value, identity_of
 from dsgraph._torch.templates.views import Layout
 
 _R = _C.Recording
-_Fragments = dict[Any, tuple[_C.Script, _C.Tensor] | None]
+_Fragments = dict[Any, tuple[_C.Script, list[_C.Tensor]] | None]
 _ENDLESS = 1 << 44
 """Elements of memory that any view fits in."""
 
@@ -144,16 +145,19 @@ class _Writer:
         return True
 
     def _lower(self, op: Op, step: Step) -> bool:
-        arguments, result = (step.args, step.kwargs), step.results[0]
-        on_gpu = result.device.type == "cuda"
+        arguments, on_gpu = (step.args, step.kwargs), step.results[0].device.type == "cuda"
         key = op.name, step.key
         if key not in self._fragments:
-            self._fragments[key] = fragment_of(op.name, arguments, on_gpu=on_gpu)
+            is_opaque = any(result.dtype in OPAQUE for result in step.results)
+            self._fragments[key] = None if is_opaque else fragment_of(op.name, arguments, on_gpu=on_gpu)
         fragment = self._fragments[key]
-        if fragment is None or fragment[1].shape != tuple(map(hint_of, result.layout.shape)):
+        if fragment is None or (step.entry.values is not None and len(step.results) > len(fragment[1])):
             return False
-        is_partial = step.entry.values is not None and len(step.results) > 1
-        if is_partial or (not op.is_in_place and fragment[1].dtype is not DTYPES[result.dtype]):
+        if not all(
+            ours.shape == tuple(map(hint_of, theirs.layout.shape))
+            and (op.is_in_place or ours.dtype is DTYPES[theirs.dtype])
+            for ours, theirs in zip(fragment[1], step.results, strict=False)
+        ):
             return False
         operands = [self._shadow(x) if type(x) is Value else spelled(x) for x in varying_parts(arguments)]
         if self._on_gpu:
@@ -161,7 +165,10 @@ class _Writer:
         lowered = self._tape.call(fragment[0], *operands)
         if self._on_gpu:
             self._tell(_R.follow_rules, False, False)
-        self._deliver(result, lowered, in_place=op.is_in_place, is_fixed=self._are_fixed(step, []))
+        count, is_fixed = len(fragment[1]), self._are_fixed(step, [])
+        for at, result in enumerate(step.results[:count]):
+            source = self._tape.call(operator.getitem, lowered, at) if count > 1 else lowered
+            self._deliver(result, source, in_place=op.is_in_place, is_fixed=is_fixed)
         return True
 
     @staticmethod

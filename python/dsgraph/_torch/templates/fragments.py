@@ -19,7 +19,7 @@ from dsgraph import _C
 from dsgraph._base.objects import leaves, mapped
 from dsgraph._base.script import Tape
 from dsgraph._base.symbols import Facts, Size, Term, hint_of
-from dsgraph._torch.library import DTYPES
+from dsgraph._torch.library import DTYPES, OPAQUE
 from dsgraph._torch.templates.scalars import Real, for_python, inner, is_symbolic, spelled
 from dsgraph._torch.templates.twins import Value
 
@@ -163,9 +163,11 @@ def _blank(value: Value, recording: _C.Recording) -> _C.Tensor:
     return recording.symbolic(shape, strides, DTYPES[value.dtype])
 
 
-def fragment_of(name: str, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, _C.Tensor] | None:
-    """Gives the script, and its result at the hints. None if no rule takes the op."""
+def fragment_of(name: str, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, list[_C.Tensor]] | None:
+    """Gives the script, and its results at the hints. None if no rule takes the op."""
     rules, parts = _rules(), varying_parts(arguments)
+    if any(type(x) is Value and x.dtype in OPAQUE for x in parts):
+        return None
     recording = _C.Recording([], slice, (), print)  # type: ignore[arg-type]
     terms = [Term(None, (), _blank(x, recording) if type(x) is Value else hint_of(spelled(x))) for x in parts]
     writer = _Writer(terms, varies=any(type(x) is not Value or x.is_symbolic() for x in parts))
@@ -182,7 +184,10 @@ def fragment_of(name: str, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, 
     args, kwargs = mapped(arguments, (Value, Size, Real), stand_in)
     token = _writer.set(writer)
     try:
-        result = rules.lower(name, list(args), kwargs, on_gpu=on_gpu, is_sized=True)
+        results = rules.lower(name, list(args), kwargs, on_gpu=on_gpu, is_sized=True)
     finally:
         _writer.reset(token)
-    return None if result is None else (writer.tape.script(result.term), result.term.hint)
+    terms = [result.term for result in results]
+    if not terms:
+        return None
+    return writer.tape.script(tuple(terms) if len(terms) > 1 else terms[0]), [term.hint for term in terms]

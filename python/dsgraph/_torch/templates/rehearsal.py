@@ -15,7 +15,6 @@ from dsgraph._base import signals
 from dsgraph._base.objects import leaves, mapped
 from dsgraph._base.tensors import span
 from dsgraph._torch import dispatch, modes
-from dsgraph._torch.dynamo import never_compiled
 from dsgraph._torch.library import as_torch
 from dsgraph._torch.schema import Op, tensors_in
 from dsgraph._torch.templates.layouts import Layouts, key_of, varies
@@ -196,10 +195,7 @@ class _FunctionMode(modes.OwnFunctionMode):
         super().__init__()
         self._rehearsal = rehearsal
 
-    @never_compiled
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, rehearsal = getattr(func, "__name__", ""), self._rehearsal
         if args and type(args[0]) is torch.Tensor:
             rehearsal.noting_divergence(self._before, name, args[0])
@@ -207,7 +203,7 @@ class _FunctionMode(modes.OwnFunctionMode):
             values = rehearsal.noting_divergence(_C.unwatched, dispatch.unseen, rehearsal.read, args[0])
             if name == "tolist":
                 return dispatch.unseen(values.tolist)
-        call = functools.partial(dispatch.with_whole_ops, STAND_INS.get(func, func), args, kwargs or {})
+        call = functools.partial(dispatch.with_whole_ops, STAND_INS.get(func, func), args, kwargs)
         return _shown(_C.unwatched(call))
 
     def _before(self, name: str, tensor: torch.Tensor) -> None:

@@ -54,7 +54,7 @@ def pointwise(*args: Any, **kwargs: Any) -> Shape:
     """clone _to_copy _pin_memory _softmax _safe_softmax _log_softmax cumsum cumprod logcumsumexp tril triu
     roll flip zero zeros_like ones_like empty_like full_like rand_like randn_like randint_like hardswish
     hardsigmoid hardtanh hardshrink softshrink gelu silu mish elu celu leaky_relu softplus threshold
-    nan_to_num normal.Tensor_float bernoulli.default
+    log_sigmoid_forward nan_to_num normal.Tensor_float bernoulli.default
     bernoulli.p isin.Tensor_Scalar isin.Tensor_Tensor bucketize.Tensor"""
 )
 def _unchanged(x: Layout, *_: Any, **__: Any) -> Shape:
@@ -124,7 +124,7 @@ def _eye(*sides: Number, **_: Any) -> Shape:
 # ---- Products ----
 
 
-@_rule("mm.default bmm.default")
+@_rule("mm.default bmm.default _int_mm.default")
 def _product(a: Layout, b: Layout) -> Shape:
     expect(a.shape[-1] == b.shape[-2] and a.shape[:-2] == b.shape[:-2])
     return *a.shape[:-1], b.shape[-1]
@@ -153,9 +153,17 @@ def _attention(query: Layout, key: Layout, value: Layout, *args: Any, **kwargs: 
     return *query.shape[:3], value.shape[3]
 
 
+def _expect_mask(x: Layout, heads: Number, mask: Layout | None = None, kind: int | None = None) -> None:
+    """Torch's kinds of mask are for pairs of positions, for each row's keys, and for every score."""
+    batch, length, width = x.shape
+    pinned(width)
+    shapes = {0: (length, length), 1: (batch, length), 2: (batch, pinned(heads), length, length)}
+    expect(mask is None or (kind is not None and mask.shape == shapes[kind]))
+
+
 @_rule("_transformer_encoder_layer_fwd")
-def _encoder_layer(x: Layout, *_: Any) -> Shape:
-    """This and the next check their masks as they run, and raise as they do in eager."""
+def _encoder_layer(x: Layout, width: Number, heads: Number, *others: Any) -> Shape:
+    _expect_mask(x, heads, *others[15:])
     return x.shape
 
 
@@ -163,8 +171,35 @@ def _encoder_layer(x: Layout, *_: Any) -> Shape:
 def _heads(
     query: Layout, key: Layout, value: Layout, width: Number, heads: Number, *others: Any
 ) -> list[Shape]:
+    expect(query.shape == key.shape == value.shape)
+    _expect_mask(query, heads, *others[4:5], *others[7:])
     averages = others[6] if len(others) > 6 else True
     return [query.shape, (query.shape[0], *[heads] * (not averages), query.shape[1], key.shape[1])]
+
+
+@_rule("lstm.input gru.input")
+def _recurrent(x: Layout, state: Any, weights: Any, *options: Any) -> list[Shape]:
+    """A program has steps for each position, so only the batch is free."""
+    *_, is_bidirectional, batch_first = options
+    states = [state] if type(state) is Layout else state
+    pinned(x.shape[batch_first]), pinned(x.shape[2])
+    shapes = [(pinned(each.shape[0]), x.shape[not batch_first], pinned(each.shape[2])) for each in states]
+    expect(shapes == [each.shape for each in states])
+    return [(*x.shape[:2], shapes[0][2] * (1 + is_bidirectional)), *shapes]
+
+
+# ---- Fourier transforms ----
+
+
+@_rule("_fft_c2c")
+def _transform(x: Layout, *_: Any) -> Shape:
+    return x.shape
+
+
+@_rule("_fft_r2c")
+def _transform_of_reals(x: Layout, dims: Sequence[Number], _: Any, is_one_sided: bool) -> Shape:
+    last = _axis(x, dims[-1])
+    return spliced(x.shape, last, x.shape[last] // 2 + 1) if is_one_sided else x.shape
 
 
 # ---- Reductions and norms ----

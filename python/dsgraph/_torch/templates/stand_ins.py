@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from dsgraph._torch import private
 from dsgraph._torch.templates.scalars import for_python, inner
 
 
@@ -38,4 +39,37 @@ def _interpolate(
     return op(input, size, *corners, *([] if recompute_scale_factor else factors))
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {F.interpolate: _interpolate}
+def _stft(
+    input: torch.Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: torch.Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    **others: Any,
+) -> Any:
+    if (
+        window is None
+        or window.is_complex()
+        or input.is_complex()
+        or not return_complex
+        or any(others.values())
+    ):
+        options = hop_length, win_length, window, center, pad_mode, normalized, onesided, return_complex
+        return torch.stft(input, n_fft, *options, **others)
+    signals, hop = input if input.ndim == 2 else input[None], hop_length or n_fft // 4
+    if center:
+        signals = F.pad(signals[None], [n_fft // 2] * 2, pad_mode)[0]
+    if len(window) < n_fft:
+        given, window = window, torch.zeros(n_fft, dtype=window.dtype, device=window.device)
+        window.narrow(0, (n_fft - len(given)) // 2, len(given)).copy_(given)
+    frames = signals.unfold(1, n_fft, hop) * window
+    spectra = private.transform_of_reals(frames, [2], int(normalized), onesided is not False).mT
+    return spectra if input.ndim == 2 else spectra[0]
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {F.interpolate: _interpolate, torch.stft: _stft}
