@@ -175,7 +175,7 @@ def main() -> None:
         )
         if "generation" in options.rows or not options.rows:
             print_table(
-                f"SmolLM2-135M in bfloat16: tokens per second for a prompt of {PROMPT}, and for {STEPS} steps.",
+                f"SmolLM2 in bfloat16: tokens per second for a prompt of {PROMPT}, and for {STEPS} steps.",
                 ["contender", "prompt", "decode", "its time / dsgraph's, prompt", "decode"],
                 pool.submit(compare_generation, options).result(),
             )

@@ -15,7 +15,7 @@ typedef struct {
     int64_t *bad_index; /* written by whoever sets `failed` */
 } gathering;
 
-static bool read_index(const gathering *g, int64_t position, int64_t *index) {
+static inline bool read_index(const gathering *g, int64_t position, int64_t *index) {
     const dg_job *job = g->call->job;
     const void *indices = g->call->inputs[1];
     const int64_t size = job->inputs[0].shape[job->attrs.axis];
@@ -29,11 +29,19 @@ static bool read_index(const gathering *g, int64_t position, int64_t *index) {
     return false;
 }
 
+/* The last axis that is longer than 1, or the first. */
+static int row_axis(const dg_layout *layout) {
+    int axis = layout->rank - 1;
+    while (axis > 0 && layout->shape[axis] == 1)
+        axis--;
+    return axis;
+}
+
 static inline void gather_row(const gathering *g, int64_t row, size_t itemsize) {
     const dg_job *job = g->call->job;
     const dg_layout *input = &job->inputs[0];
     const dg_layout *indices = &job->inputs[1];
-    const int last = input->rank - 1;
+    const int last = row_axis(&job->output);
     const int64_t axis = job->attrs.axis;
     char *out = g->call->output + (size_t)(row * g->width) * itemsize;
     int64_t source = 0;
@@ -83,7 +91,7 @@ static dg_status status_of(const gathering *g) {
 
 static dg_status run_gather(const dg_call *call) {
     const dg_job *job = call->job;
-    const int64_t width = job->output.shape[job->output.rank - 1];
+    const int64_t width = job->output.shape[row_axis(&job->output)];
     atomic_bool failed = false;
     int64_t bad_index = 0;
     const gathering g = {

@@ -60,7 +60,6 @@ DG_INLINE int64_t dg_whole_i64(int64_t a) {
 /* These keep a NaN on either side. */
 #define dg_maximum(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
 #define dg_minimum(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
-#define dg_relu6(a)      ((a) < 0 ? 0 : (a) > 6 ? 6 : (a))
 // clang-format on
 
 #endif

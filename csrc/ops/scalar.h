@@ -20,6 +20,13 @@
 #define DG_MULADD(a, b, c) ((a) * (b) + (c))
 #endif
 
+/* A choice by bits. Given two by `?:` in a row, GCC makes branches of them, and vectorises those badly or
+ * not. */
+DG_INLINE float dg_pick(int is_first, float first, float second) {
+    const uint32_t mask = -(uint32_t)is_first;
+    return dg_bits_float((dg_float_bits(first) & mask) | (dg_float_bits(second) & ~mask));
+}
+
 /* Horner's rule; the constant term comes first. */
 DG_INLINE float dg_polynomial(float x, int count, const float *terms) {
     float sum = terms[count - 1];
@@ -40,8 +47,7 @@ DG_INLINE float dg_exp_reduced(float x, uint32_t *rounded) {
 }
 
 DG_INLINE float dg_exp_f32(float x) {
-    x = x < -104 ? -104 : x;
-    x = x > 89 ? 89 : x;
+    x = dg_pick(x < -104, -104, dg_pick(x > 89, 89, x));
     uint32_t n = 0;
     const float fraction = dg_exp_reduced(x, &n);
     /* 2^n in two halves, which reach subnormals and infinity. */
@@ -120,6 +126,24 @@ DG_INLINE float dg_normal_cdf_f32(float x) {
     return x < 0 ? tail : 1 - tail;
 }
 
+DG_INLINE float dg_clamp_f32(float x, float low, float high) {
+    const float raised = dg_pick((x > low) | (x != x), x, low);
+    return dg_minimum(raised, high);
+}
+
+DG_INLINE double dg_clamp_f64(double x, double low, double high) {
+    const double raised = dg_maximum(x, low);
+    return dg_minimum(raised, high);
+}
+
+DG_INLINE float dg_relu6_f32(float x) {
+    return dg_pick(x<0, 0, x> 6 ? 6 : x);
+}
+
+DG_INLINE double dg_relu6_f64(double x) {
+    return dg_clamp_f64(x, 0, 6);
+}
+
 DG_INLINE double dg_normal_cdf_f64(double x) {
     return erfc(x * -0.7071067811865476) / 2;
 }
@@ -141,6 +165,8 @@ DG_INLINE double dg_normal_cdf_f64(double x) {
 #define dg_abs(a)   DG_BY_TYPE(a, fabsf, fabs, dg_abs_i64)(a)
 #define dg_round(a) DG_BY_TYPE(a, nearbyintf, nearbyint, dg_whole_i64)(a)
 #define dg_floor(a) DG_BY_TYPE(a, floorf, floor, dg_whole_i64)(a)
+#define dg_relu6(a)           DG_BY_FLOAT(a, dg_relu6_f32, dg_relu6_f64)(a)
+#define dg_clamp(a, b, c)     DG_BY_FLOAT(a, dg_clamp_f32, dg_clamp_f64)(a, b, c)
 #define dg_normal_cdf(a)      DG_BY_FLOAT(a, dg_normal_cdf_f32, dg_normal_cdf_f64)(a)
 #define dg_pow(a, b)          DG_BY_TYPE(a, powf, pow, dg_pow_i64)(a, b)
 #define dg_remainder(a, b)    DG_BY_TYPE(a, dg_remainder_f32, dg_remainder_f64, dg_remainder_i64)(a, b)

@@ -74,7 +74,7 @@
     X(BITWISE_AND,  "bitwise_and",  2, BITS,   0,           a & b,              NONE) \
     X(BITWISE_OR,   "bitwise_or",   2, BITS,   0,           a | b,              NONE) \
     X(BITWISE_XOR,  "bitwise_xor",  2, BITS,   0,           a ^ b,              NONE) \
-    X(CLAMP,        "clamp",        3, FLOAT,  DG_PRIVATE,  dg_minimum(dg_maximum(a, b), c), \
+    X(CLAMP,        "clamp",        3, FLOAT,  DG_PRIVATE,  dg_clamp(a, b, c), \
       IF(a, GT, b, IF(a, LT, c, g, N(0)), N(0))) \
     X(WHERE,        "where",        3, ANY,    DG_PRIVATE,  a != 0 ? b : c, \
       NONE, OP(WHERE, a, g, N(0)), OP(WHERE, a, N(0), g))

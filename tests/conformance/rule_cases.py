@@ -187,6 +187,7 @@ case("softplus", lambda: call(real(), one_of(1, 1, 0.5, 3, -2), one_of(20, 20, 1
 case("threshold", lambda: call(one_of(real(), tensor()), number(), number()))
 case("_prelu_kernel", lambda: call(x := real(), beside(x, x.dtype)))
 case("gelu", lambda: call(real(), approximate=one_of("none", "tanh")))
+case("addcmul addcdiv", lambda: call(x := real(), beside(x), beside(x, x.dtype), value=_factor()), sums=True)
 case("leaky_relu", lambda: call(real(), number()))
 case("hardtanh", lambda: call(one_of(real(), tensor()), one_of(-1, number()), one_of(6, number())))
 
@@ -500,6 +501,36 @@ def _resized(*options):
     return call(x, size, *options, *one_of(scales, [None, None]))
 
 
+def _volume():
+    return real([one_of(0, 1, 2, 2), one_of(1, 3, 20), one_of(1, 4), one_of(1, 6), one_of(2, 7)])
+
+
+def _nearest(x):
+    scales = [one_of(0.5, 1.0, 1.7, 2.0, 2.0, 3.0) for _ in x.shape[2:]]
+    size = [max(1, int(side * scale)) for side, scale in zip(x.shape[2:], scales, strict=True)]
+    return call(x, size, *one_of(scales, [None] * len(size)))
+
+
+def _triple(*values):
+    return [one_of(*values) for _ in range(3)]
+
+
+@case("grid_sampler_2d", sums=True)
+def _sampled():
+    x = image()
+    grid = like(x, x.shape[0], one_of(1, 4), one_of(0, 3, 9), 2)
+    return call(x, grid, one_of(0, 0, 0, 1), one_of(0, 0, 0, 1), flag())
+
+
+case(
+    "max_pool3d_with_indices",
+    lambda: call(
+        _volume(), _triple(1, 2, 3), one_of([], _triple(1, 2)), _triple(0, 0, 1), _triple(1, 1, 2), flag()
+    ),
+)
+case("upsample_nearest1d", lambda: _nearest(real((2, 3, one_of(1, 5, 12)))))
+case("upsample_nearest3d", lambda: _nearest(_volume()))
+case("pixel_shuffle", lambda: call(tensor([*[2] * one_of(0, 1, 2), 36, one_of(1, 3), 5]), one_of(1, 2, 3)))
 case("upsample_nearest2d", _resized)
 case("upsample_bilinear2d", lambda: _resized(flag()), sums=True)
 

@@ -16,6 +16,7 @@ from dsgraph._torch.templates import shapes, views
 
 aten = torch.ops.aten
 LAYER = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+WINDOW = torch.hann_window(6)
 LSTM, GRU = torch.nn.LSTM(4, 3, 2).eval(), torch.nn.GRU(4, 3, bidirectional=True, batch_first=True).eval()
 GPU_ONLY = """_pin_memory cudnn_batch_norm _scaled_dot_product_flash_attention _fused_rms_norm
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""".split()
@@ -157,9 +158,16 @@ CASES = [
     ("abc acd b1", lambda x, y, z: (torch.bmm(x, y), torch.baddbmm(z, x, y))),
     ("a2b4 a2c8", lambda q, pairs: F.scaled_dot_product_attention(q, *pairs.chunk(2, -1))),
     ("ab bc", lambda x, y: aten._int_mm((x * 9).char(), (y * 9).char())),
-    ("3a4", lambda x: (LSTM(x), GRU(x.transpose(0, 1)), F.logsigmoid(x))),
+    (
+        "3a4",
+        lambda x: (
+            LSTM(x),
+            GRU(x.transpose(0, 1)),
+        ),
+    ),
+    ("ab", F.logsigmoid),
     ("ab", lambda x: aten._fft_c2c(aten._fft_r2c(x, [1], 0, True), [0], 0, True)),
-    ("a", lambda x: torch.stft(x.repeat(9), 8, 3, 6, torch.hann_window(6), return_complex=True)),
+    ("a", lambda x: torch.stft(x.repeat(9), 8, 3, 6, WINDOW, return_complex=True)),
     ("a4b4 a2c4 bc", lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)),
     ("ab4 ab", lambda x, mask: (LAYER(x), LAYER(x, src_key_padding_mask=mask > 2))),
     ("ab4", lambda x: [LAYER.self_attn(x, x, x, average_attn_weights=each) for each in (True, False)]),
@@ -267,6 +275,7 @@ CASES = [
         "a4bc",
         lambda x: (F.adaptive_avg_pool2d(x, (2, 3)), F.adaptive_avg_pool2d(x, 1), F.pixel_shuffle(x, 2)),
     ),
+    ("12abc", lambda x: F.max_pool3d(x, (2, 3, 1), 2, (0, 1, 0), ceil_mode=True)),
     ("a3bc ade2", lambda x, grid: F.grid_sample(x, grid, align_corners=False)),
 ]
 

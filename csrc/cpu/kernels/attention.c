@@ -10,10 +10,10 @@
 
 #include "cpu/kernels/transpose.h"
 
-enum { BAND = TILE_COLUMNS, MOST_BANDS = 128 / BAND };
+enum { BAND = TILE_COLUMNS, MOST_BANDS = 128 / BAND, LEAST_SHARING = 48 };
 
 /* A thread's scratch: for each band, its queries as panels and its results [E][BAND]; then the scores and the
- * mask, [KEY_BLOCK][BAND], and room for a block of keys and one of values. */
+ * mask, [KEY_BLOCK][BAND], and room for a block of keys and two of values. */
 typedef struct {
     const dg_call *call;
     terms terms;
@@ -34,7 +34,7 @@ static plan make_plan(const dg_job *job) {
     p.across = dg_ceil_div(bands, task_bands);
     p.band_size = (p.words + p.width) * BAND;
     p.thread_bytes =
-        scratch_for(task_bands * p.band_size + 2 * ((int64_t)KEY_BLOCK * BAND + block_room(job)));
+        scratch_for(task_bands * p.band_size + (int64_t)2 * KEY_BLOCK * BAND + 3 * block_room(job));
     return p;
 }
 
@@ -48,7 +48,7 @@ typedef struct {
 typedef struct {
     int64_t batch, head, first, count;
     const real *keys, *values;
-    int64_t key_stride, value_stride;
+    int64_t key_stride, value_stride, channel_stride; /* the last two are the values' */
     real *scores, *mask;
 } key_block;
 
@@ -162,7 +162,7 @@ static void attend_to_block(const plan *p, const key_block *k, band *b) {
                         .columns = b->lanes,
                         .depth = keys,
                         .a = k->values,
-                        .a_row_stride = job->inputs[2].strides[3],
+                        .a_row_stride = k->channel_stride,
                         .a_depth_stride = k->value_stride,
                         .b = k->scores,
                         .b_depth_stride = BAND,
@@ -185,6 +185,24 @@ static void finish_band(const plan *p, const key_block *k, const band *b) {
     real *out =
         (real *)p->call->output + k->batch * strides[0] + k->head * strides[1] + b->first * strides[2];
     transpose(b->results, BAND, p->width, b->count, out, strides[2]);
+}
+
+/* With `is_shared`, the block serves enough queries to repay a copy in which each product's rows are dense.
+ * Heads usually lie side by side, which puts a head's rows into few of the cache's sets. */
+static void fetch_block(const plan *p, key_block *k, bool is_shared, real *room) {
+    const dg_job *job = p->call->job;
+    const stored_rows keys = block_of(p->call, 1, k->batch, k->head, k->first, k->count);
+    const stored_rows values = block_of(p->call, 2, k->batch, k->head, k->first, k->count);
+    k->keys = as_words(p->terms, &keys, room, &k->key_stride);
+    k->values = as_words(REALS, &values, room + block_room(job), &k->value_stride);
+    k->channel_stride = job->inputs[2].strides[3];
+    if (is_shared && k->channel_stride == 1) {
+        real *turned = room + 2 * block_room(job);
+        transpose(k->values, k->value_stride, k->count, p->width, turned, KEY_BLOCK);
+        k->values = turned;
+        k->channel_stride = KEY_BLOCK;
+        k->value_stride = 1;
+    }
 }
 
 static void attend(const void *context, int64_t task, int thread) {
@@ -213,10 +231,7 @@ static void attend(const void *context, int64_t task, int thread) {
     const int64_t seen = job->attrs.causal ? dg_min(job->inputs[1].shape[2], end) : job->inputs[1].shape[2];
     for (; k.first < seen; k.first += KEY_BLOCK) {
         k.count = dg_min(KEY_BLOCK, seen - k.first);
-        const stored_rows keys = block_of(p->call, 1, k.batch, k.head, k.first, k.count);
-        const stored_rows values = block_of(p->call, 2, k.batch, k.head, k.first, k.count);
-        k.keys = as_words(p->terms, &keys, room, &k.key_stride);
-        k.values = as_words(REALS, &values, room + block_room(job), &k.value_stride);
+        fetch_block(p, &k, end - first >= LEAST_SHARING, room);
         for (int64_t i = 0; i < num_bands; i++)
             attend_to_block(p, &k, &bands[i]);
     }

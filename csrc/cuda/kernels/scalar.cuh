@@ -178,6 +178,15 @@ DG_INLINE int64_t dg_floor(int64_t a) {
     return a;
 }
 
+template <class T> DG_INLINE T dg_clamp(T a, T low, T high) {
+    const T raised = dg_maximum(a, low);
+    return dg_minimum(raised, high);
+}
+
+template <class T> DG_INLINE T dg_relu6(T a) {
+    return a < 0 ? 0 : a > 6 ? 6 : a;
+}
+
 template <class T> DG_INLINE T dg_normal_cdf(T a) {
     return (1 + dg_erf(a * (T)0.7071067811865476)) / 2;
 }

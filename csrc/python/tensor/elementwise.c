@@ -72,7 +72,7 @@ static PyObject *power(PyObject *base, PyObject *exponent) {
     if (dg_kind_of(dtype) != DG_FLOATS && scalar.kind != DG_FLOATS && value < 0)
         return PyErr_Format(PyExc_ValueError, "pow: integers cannot be raised to the negative power %R",
                             exponent);
-    if (dg_kind_of(dtype) != DG_FLOATS || (value == 3 && dg_is_half(dtype)))
+    if (dg_kind_of(dtype) != DG_FLOATS)
         return binary(DG_OP_POW, base, exponent);
     static const struct {
         double exponent;

@@ -130,6 +130,16 @@ def _clamp_max(x: Tensor, high: Any) -> Tensor:
     return x.clamp(max=high)
 
 
+def _add_scaled(name: str, x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor | None:
+    if not (x.dtype.is_floating_point and x.dtype is a.dtype is b.dtype and abs(value) < 65504):
+        return None
+    return _as(x.dtype, F._widened(x) + getattr(F._widened(a) * value, name)(F._widened(b)))
+
+
+rule("addcmul")(functools.partial(_add_scaled, "mul"))
+rule("addcdiv")(functools.partial(_add_scaled, "div"))
+
+
 @rule("isnan")
 def _isnan(x: Tensor) -> Tensor:
     return x.ne(x)

@@ -1,4 +1,4 @@
-"""Products, norms, pools, resizing and attention."""
+"""Products, norms and attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,6 @@ from dsgraph._torch.lowering.rules import rule
 from dsgraph.nn import functional as F
 
 rule("native_layer_norm")(F.layer_norm)
-rule("max_pool2d_with_indices")(F.max_pool2d)
 
 
 @rule("mm bmm mv dot")
@@ -77,53 +76,6 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor | No
     if not others or direction.dtype in F._HALVES:
         return None
     return direction * (length / (direction * direction).sum(others, keepdim=True).sqrt())
-
-
-@rule("avg_pool2d")
-def _avg_pool(
-    x: Tensor,
-    size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor: int | None = None,
-) -> Tensor | None:
-    return F.avg_pool2d(x, size, stride, padding, ceil_mode, count_include_pad) if divisor is None else None
-
-
-@rule("_adaptive_avg_pool2d")
-def _adaptive_avg_pool(x: Tensor, size: Sequence[int]) -> Tensor | None:
-    if not all(size) or any(side % wanted for side, wanted in zip(x.shape[-2:], size, strict=True)):
-        return None
-    return F.avg_pool2d(x, [side // wanted for side, wanted in zip(x.shape[-2:], size, strict=True)])
-
-
-def _steps(*scales: float | None) -> list[float]:
-    return [1 / scale if scale and scale > 0 else 0.0 for scale in scales]
-
-
-@rule("upsample_nearest2d")
-def _nearest(
-    x: Tensor, size: Sequence[int], rows: float | None = None, columns: float | None = None
-) -> Tensor | None:
-    for side, wanted, scale in zip(x.shape[2:], size, (rows, columns), strict=True):
-        # Here torch's own kernels disagree, by memory format and dtype, about which pixel is nearest.
-        inexact = wanted % side or (scale and scale * side != wanted)
-        if inexact and (wanted in (side, 2 * side) or x.dtype is _C.float64):
-            return None
-    return _C.apply("nearest", (x,), size=size, step=_steps(rows, columns))
-
-
-@rule("upsample_bilinear2d")
-def _bilinear(
-    x: Tensor,
-    size: Sequence[int],
-    align_corners: bool,
-    rows: float | None = None,
-    columns: float | None = None,
-) -> Tensor:
-    return _C.apply("bilinear", (x,), size=size, step=_steps(rows, columns), align_corners=align_corners)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

@@ -413,15 +413,15 @@ def _convolution(
 
 
 def _pooled(
-    x: Layout, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, rounds_up: bool
+    x: Layout, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, rounds_up: bool, rank: int = 2
 ) -> Shape:
-    expect(all(2 * margin <= size for _, size, margin in _for_each_side(x.shape[-2:], kernel, padding)))
-    sides = _windows(x.shape[-2:], kernel, stride or kernel, padding, dilation, rounds_up=rounds_up)
-    return *x.shape[:-2], *sides
+    expect(all(2 * margin <= size for _, size, margin in _for_each_side(x.shape[-rank:], kernel, padding)))
+    sides = _windows(x.shape[-rank:], kernel, stride or kernel, padding, dilation, rounds_up=rounds_up)
+    return *x.shape[:-rank], *sides
 
 
-@_rule("max_pool2d_with_indices")
 def _max_pool(
+    rank: int,
     x: Layout,
     size: Shape,
     stride: Shape = (),
@@ -429,7 +429,11 @@ def _max_pool(
     dilation: Shape = (1,),
     ceil: bool = False,
 ) -> list[Shape]:
-    return [_pooled(x, size, stride, padding, dilation, ceil)] * 2
+    return [_pooled(x, size, stride, padding, dilation, ceil, rank)] * 2
+
+
+for _rank in (2, 3):
+    _rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
 
 
 @_rule("avg_pool2d")
