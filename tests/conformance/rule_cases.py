@@ -515,13 +515,6 @@ def _triple(*values):
     return [one_of(*values) for _ in range(3)]
 
 
-@case("grid_sampler_2d", sums=True)
-def _sampled():
-    x = image()
-    grid = like(x, x.shape[0], one_of(1, 4), one_of(0, 3, 9), 2)
-    return call(x, grid, one_of(0, 0, 0, 1), one_of(0, 0, 0, 1), flag())
-
-
 case(
     "max_pool3d_with_indices",
     lambda: call(

@@ -1,4 +1,4 @@
-"""Pooling, resizing and sampling."""
+"""Pooling and resizing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -116,34 +116,3 @@ def _nearest_3d(x: Tensor, size: Sequence[int], *scales: float | None) -> Tensor
 def _nearest_1d(x: Tensor, size: Sequence[int], scale: float | None = None) -> Tensor | None:
     result = _nearest(x.unsqueeze(2), (1, size[0]), None, scale)
     return None if result is None else result.squeeze(2)
-
-
-# ---- Sampling ----
-
-
-@rule("grid_sampler_2d")
-def _sample(x: Tensor, grid: Tensor, mode: int, padding_mode: int, align_corners: bool) -> Tensor | None:
-    """Takes the usual form: bilinear, with zeros outside. Its values are [N, 2 rows, 2 columns, point, C]."""
-    batch, channels, height, width = x.shape
-    if mode or padding_mode or x.dtype in F._HALVES or not x.numel() or height * width > 1 << 24:
-        return None
-
-    def neighbours(axis: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Gives the two pixels around each point, whether they exist, and their weights."""
-        steps = _C.arange(2).to(x.dtype).reshape(*((1, 2) if axis == 0 else (2, 1)), 1, 1)
-        given = grid[..., axis].reshape(batch, 1, 1, -1, 1) + 1
-        place = given * ((side - 1) / 2) if align_corners else given * (side / 2) - 0.5
-        pixel = place.floor() + steps
-        return pixel, (pixel >= 0) & (pixel < side), 1 - (place - pixel).abs()
-
-    (column, has_column, across), (row, has_row, down) = neighbours(0, width), neighbours(1, height)
-    exists = has_row & has_column
-    index = _C.where(exists, row * width + column, 0).to(_C.int64).reshape(batch, -1, 1)
-    pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
-    values = _C.apply("gather", (pixels, index.expand(-1, -1, channels)), axis=1)
-    values, weights = values.reshape(*exists.shape[:4], channels), down * across
-    corners = [
-        _C.where(exists[:, i, j], values[:, i, j], 0) * weights[:, i, j] for i in (0, 1) for j in (0, 1)
-    ]
-    total = corners[0] + corners[1] + corners[2] + corners[3]
-    return total.reshape(*grid.shape[:3], channels).permute(0, 3, 1, 2)

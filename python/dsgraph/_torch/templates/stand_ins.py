@@ -65,7 +65,8 @@ def _stft(
     if center:
         signals = F.pad(signals[None], [n_fft // 2] * 2, pad_mode)[0]
     if len(window) < n_fft:
-        given, window = window, torch.zeros(n_fft, dtype=window.dtype, device=window.device)
+        given, like = window, {"dtype": window.dtype, "layout": window.layout, "device": window.device}
+        window = torch.ops.aten.zeros.default([n_fft], **like)  # torch.zeros would add `pin_memory`
         window.narrow(0, (n_fft - len(given)) // 2, len(given)).copy_(given)
     frames = signals.unfold(1, n_fft, hop) * window
     spectra = private.transform_of_reals(frames, [2], int(normalized), onesided is not False).mT
