@@ -17,8 +17,9 @@ ADVICE = {
     "unknown-tensor": "Pass that tensor as an argument, or make it an attribute of the module",
     "hooks": "Remove them, or register them outside the graphed module",
     "grad": "For inference, call it under no_grad(), or call eval() and detach the arguments. "
-    "To train dsgraph modules, pass differentiable=True",
-    "autograd": f"Take gradients with dsgraph.autograd.vjp, {_AROUND_IT}",
+    "To train, pass differentiable=True",
+    "optimizer": "Use SGD, Adam or AdamW with fused=True, and a tensor as the learning rate if that changes",
+    "autograd": f"Do this another way (dsgraph's tensors have dsgraph.autograd.vjp), {_AROUND_IT}",
     "overlap": "Pass a clone of it",
     "method": "Use dsgraph.graph_submodules(model) in place of Graphed, or name the method in methods=",
     "mode": "Call it outside that mode",

@@ -18,6 +18,9 @@ class TensorLibrary(Protocol):
     def view(self, base: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         """A view at an offset from the first element of `base`."""
 
+    def detached_view(self, base: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        """The same, but it does not share a history that `base` gets from torch later."""
+
     def shared(self, tensor: Any) -> _C.Tensor:
         """One of dsgraph's tensors over the same memory."""
 
@@ -75,6 +78,7 @@ class OwnLibrary:
 
     # Replays call these two, so they have no Python frame.
     view: Any = staticmethod(_C.as_strided)
+    detached_view = view
     mark_written: Any = staticmethod(_C.mark_written)
 
 

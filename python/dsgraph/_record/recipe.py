@@ -4,9 +4,10 @@ The format is described in csrc/python/replay/replay.h.
 """
 
 import enum
+import functools
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,9 +85,20 @@ class Recipe:
         """The outputs in which some result requires grad."""
         self._marks_tensors = False  # with attributes
         self.form = _C.RESULT_OTHER
+        self.new_tensors: list[Any] = []
+        """Those of torch's that a replay has to make."""
+        self.unchecked_outputs: set[int] = set()
+        self._allocators: dict[int, tuple[Callable[..., Any], Reference]] = {}
+        self._epilogue: Callable[[Recipe], None] | None = None
 
-    def rebuild(self, result: Any, stores: list[tuple[dict[Any, Any], str]]) -> None:
-        """`stores` are the volatile attributes that the call has filled anew."""
+    def rebuild(
+        self,
+        result: Any,
+        stores: list[tuple[dict[Any, Any], str]],
+        epilogue: "Callable[[Recipe], None] | None",
+    ) -> None:
+        """`stores` are the volatile attributes that the call has filled anew. The `epilogue` adds calls."""
+        self._epilogue = epilogue
         for holder, key in stores:
             place = self._known[id(holder)], self._constant(key)
             self._call(container_base(holder).__setitem__, *place, self._reference(dict.get(holder, key)))
@@ -94,7 +106,11 @@ class Recipe:
             self._redo_writes(changed)
         writes_arguments = bool(self.calls)
         self._mark_written()
-        self._call(None, self._reference(result))
+        reference, count = self._reference(result), len(self.calls)
+        if epilogue:
+            epilogue(self)
+        writes_arguments |= len(self.calls) > count
+        self._call(None, reference)
         items = result if type(result) in (tuple, list) else [result]
         outputs = [Reference(Space.OUTPUT, position) for position in range(len(self.outputs))]
         only_tensors = not (writes_arguments or self._marks_tensors)
@@ -104,7 +120,10 @@ class Recipe:
     def encoded(self) -> tuple[tuple[object, ...], tuple[tuple[Any, ...], ...]]:
         """The constants and the calls."""
         calls = [(function, *map(self._encode, args)) for function, args in self.calls]
-        return tuple(self.constants), (*self.allocations(), *calls)
+        allocations: list[tuple[Any, ...]] = list(self.allocations())
+        for at, (function, argument) in self._allocators.items():
+            allocations[at] = functools.partial(function, allocations[at][0]), self._encode(argument)
+        return tuple(self.constants), (*allocations, *calls)
 
     def allocations(self) -> list[tuple[Any]]:
         return [(tracker.library.allocator(tensor),) for tracker, tensor, _ in self.outputs]
@@ -118,6 +137,33 @@ class Recipe:
     def encoded_given(self, value: object) -> int:
         """The reference to one of the arguments' or the state's objects."""
         return self._encode(self._known[id(value)])
+
+    # For an epilogue.
+
+    def value(self, value: Any) -> Reference:
+        return self._reference(value)
+
+    def unchecked(self, tensor: Any) -> Reference:
+        """Takes one that only autograd will see, and of which part may be uninitialised."""
+        first, reference = len(self.outputs), self._reference(tensor)
+        self.unchecked_outputs.update(at for at in range(first, len(self.outputs)) if tensor.itemsize == 1)
+        return reference
+
+    def fixed(self, value: object) -> Reference:
+        """Unlike other constants, a template's need not be the recorded call's."""
+        return Recipe._constant(self, value)
+
+    def sequence(self, items: Sequence[Reference]) -> Reference:
+        return self._call(None, *items)
+
+    def add_call(self, function: Callable[..., Any], *args: Reference) -> Reference:
+        return self._call(function, *args)
+
+    def allocate_with(self, function: Callable[..., Any], tensor: Any, argument: Any) -> None:
+        """If the tensor is an output, the function gets its usual allocator and the caller's `argument`."""
+        space, position = self._reference(tensor)
+        if space is Space.OUTPUT and tensor.stride() == argument.stride():
+            self._allocators[position] = function, self._reference(argument)
 
     def _call(self, function: Callable[..., Any] | None, *args: Reference) -> Reference:
         self.calls.append((function, args))
@@ -139,6 +185,7 @@ class Recipe:
         for tracker in self.trackers:
             if tracker.library.owns(value):
                 reference = self._remember(value, self._tensor(tracker, value))
+                self.new_tensors += [] if isinstance(value, _C.Tensor) else [value]
                 self._marks_tensors |= self._fill_attributes(reference, value)
                 return reference
         if type(value) is slice:
@@ -254,7 +301,12 @@ class Recipe:
             base = self._with_history_of(tensor, base) if self._keeps_grad else base
             if is_new and is_whole:
                 return base
-        return self._call(tracker.library.view, base, *map(self._constant, (shape, strides, offset)))
+        return self._view(tracker, base, shape, strides, offset)
+
+    def _view(self, tracker: Tracker, base: Reference, *layout: Any) -> Reference:
+        """An epilogue may give the base a history, which must not spread to this."""
+        view = tracker.library.detached_view if self._epilogue else tracker.library.view
+        return self._call(view, base, *map(self._constant, layout))
 
     def _with_history_of(self, tensor: Any, base: Reference) -> Reference:
         """The tensor over a result's memory may require grad where the result does not."""

@@ -12,7 +12,7 @@ from dsgraph import _C
 from dsgraph._base import signals
 from dsgraph._base.errors import CaptureError, Decline, EagerWarning, lack_of_memory
 from dsgraph._base.tensors import TensorLibrary
-from dsgraph._record.recipe import Output
+from dsgraph._record.recipe import Recipe
 
 _TOLERANCES = {
     "float64": 1e-6, "float32": 1e-2, "float16": 0.1, "bfloat16": 0.25,
@@ -53,7 +53,7 @@ def check_outputs(
     state: _C.Snapshot,
     call: _C.Snapshot,
     arenas: _C.Arenas,
-    expected: list[Output],
+    recipe: Recipe,
     recording: _C.Recording,
 ) -> None:
     try:
@@ -75,7 +75,9 @@ def check_outputs(
     floats = [dtype for dtype in _C.DTYPES if dtype.is_floating_point and recording.rounded_to(dtype)]
     floats += [_C.bfloat16] * recording.rounded_to(_C.int8)  # quantising keeps as many bits
     coarsest = max(map(_tolerance_of, floats), default=0.0)
-    for position, (output, (tracker, tensor, shown)) in enumerate(zip(outputs, expected, strict=True)):
+    for position, (output, (tracker, tensor, shown)) in enumerate(zip(outputs, recipe.outputs, strict=True)):
+        if position in recipe.unchecked_outputs:
+            continue
         got, wanted = (_sample(tracker.library, whole, shown) for whole in (output, tensor))
         own = _tolerance_of(tensor.dtype)
         if not _agree(got, wanted, max(own, coarsest) if own else 0.0):

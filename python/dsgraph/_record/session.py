@@ -18,6 +18,7 @@ from dsgraph._record.watcher import Watcher
 
 if TYPE_CHECKING:
     from dsgraph._torch.templates.draft import Draft
+    from dsgraph._torch.training.call import TrainingCall
 
 MOST_UPLOADED = 1 << 20
 """Bytes of weights on the CPU that a GPU's program may use. It has to upload them on every call."""
@@ -59,7 +60,7 @@ class Session:
         self.abandoned: list[object] = []
         """Containers that the call has filled and then dropped from the state. The snapshot holds them."""
         self.adopted: list[object] = []
-        """Tensors from an `lru_cache`, which have to join the state before the call can be recorded."""
+        """Gradients, or tensors from an `lru_cache`, that have to join the state before a recording."""
         handlers = watcher.on_code, watcher.on_line, watcher.on_switch
         self._recording = _C.Recording(
             self.regions.spans(), self._first.note, watcher.names, watcher.on_call, handlers
@@ -69,6 +70,20 @@ class Session:
         torch = torch_support()
         self._torch = torch.recorder(self._recording, self.regions, state, call, lowers) if torch else None
         watcher.torch = self._torch
+        self._training: TrainingCall | None = None
+
+    def follow_training(self, runner: Any) -> None:
+        """Comes before a call of torch's that may use gradients. The `runner` serves its backward passes."""
+        self._training = self._torch.follow_training(self._call, runner) if self._torch else None
+
+    def hand_over(self) -> None:
+        """The call will be replayed."""
+        if self._training:
+            self._training.hand_over()
+
+    def close(self) -> None:
+        if self._training:
+            self._training.slots.give_back()
 
     def run(
         self,
@@ -153,7 +168,8 @@ class Session:
                 changes = zip(
                     self._state.volatiles(), self._stored, volatile.contents(self._state), strict=True
                 )
-                recipe.rebuild(result, [entry for entry, old, new in changes if new is not old])
+                epilogue = self._torch.write_training if self._torch and self._training else None
+                recipe.rebuild(result, [entry for entry, old, new in changes if new is not old], epilogue)
             return self._recording.finish(self._variables.described(), self._variables.stable)
         except NotImplementedError as error:
             raise Decline("autograd", str(error)) from None
@@ -183,6 +199,12 @@ class Session:
             ]
             if decline.reason in ("unknown-tensor", "state"):
                 self.adopted = [tensor for tensor in cached if not reads.reach.is_in_state(tensor)]
+            if self._training and decline.reason == "unknown-tensor" and not self.adopted:
+                self.adopted = self._training.grads.unknown()
+                if self.adopted:
+                    raise Unsettled(
+                        "state", "on every call it finds new tensors as its weights' gradients"
+                    ) from None
             if self.adopted:
                 raise Unsettled("state", "on every call it takes a new tensor from an lru_cache") from None
             if decline.reason == "self-check" and self._torch and self._torch.tensors.have_been_written():
@@ -265,8 +287,9 @@ class Session:
 
     def _check(self, replay: _C.Replay) -> None:
         steps = self._torch.foreign_steps if self._torch else []
-        if not any(self._recording.written()) and not any(step.has_effects for step in steps):
-            check_outputs(replay, self._state, self._call, self._arenas, self.recipe.outputs, self._recording)
+        sets_grads = self._training is not None and self._training.grads.changed()
+        if not (any(self._recording.written()) or sets_grads or any(step.has_effects for step in steps)):
+            check_outputs(replay, self._state, self._call, self._arenas, self.recipe, self._recording)
 
     # ---- For a template ----
 

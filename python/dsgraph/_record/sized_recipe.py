@@ -89,7 +89,7 @@ class SizedRecipe(Recipe):
             base = Reference(Space.OUTPUT, self._output_of_memory[memory])
             if is_whole:
                 return base
-        return self._call(tracker.library.view, base, *map(self._constant, (shape, strides, offset)))
+        return self._view(tracker, base, shape, strides, offset)
 
     def _add_output(self, memory: int, value: Any) -> None:
         position = self._output_of_memory[memory] = len(self.outputs)

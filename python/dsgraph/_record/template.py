@@ -192,7 +192,7 @@ def _write_builder(
     session: Session, draft: "Draft", body: "Body", result: Any, arguments: Arguments
 ) -> tuple[_C.Script, _C.Resizer]:
     recipe = SizedRecipe(session.recipe, arguments, draft, body)
-    recipe.rebuild(result, [])
+    recipe.rebuild(result, [], draft.epilogue())
     resizer = body.resizer()
     program = Term(resizer.program, (body.region_bytes, draft.sizes))
     args, kwargs = session.replay_arguments(recipe, body.foreign)

@@ -59,6 +59,6 @@ class _UnseededAttention:
 
 def without_seed_fills(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
     """The op as a foreign step should run it."""
-    if op.overload is not private.efficient_attention or op.draws(args, kwargs):
+    if op.overload is not private.efficient_attention or op.draws(args, kwargs) or op.has_backward:
         return op
     return dataclasses.replace(op, overload=_UnseededAttention(op.overload))

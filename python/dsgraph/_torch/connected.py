@@ -16,6 +16,7 @@ from dsgraph._torch.grad_mode import GradModeCalls
 from dsgraph._torch.recorder import TorchRecorder
 from dsgraph._torch.support import TorchSupport, modules_in
 from dsgraph._torch.templates.draft import Draft
+from dsgraph._torch.training.nodes import in_own_pass
 
 _T = TypeVar("_T")
 
@@ -44,11 +45,12 @@ class ConnectedSupport(TorchSupport):
     def connect_switches(self) -> None:
         self._connect(switches=switches.readers())
 
-    def check_gradients(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
+    in_own_pass = staticmethod(in_own_pass)  # type: ignore[assignment]
+
+    def check_no_transform(self) -> None:
         # Neither shows in grad mode, nor in the flags of the arguments.
         if private.is_transforming() or private.dual_level() >= 0:
             raise Decline("grad", "it is called under a torch.func transform or forward-mode differentiation")
-        super().check_gradients(state, call)
 
     def grad_mode_calls(self, state: _C.Snapshot) -> GradModeCalls:
         return GradModeCalls(state)

@@ -25,7 +25,7 @@ def with_whole_ops(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     """
     needs_history = torch.is_grad_enabled() and not is_dropping.get()
     is_wanted = function is torch.lstm or function is torch.gru or private.is_any_autocast_enabled()
-    if not is_wanted or needs_history or _differentiates(function):
+    if not is_wanted or needs_history or differentiates(function):
         return function(*args, **kwargs)
     with private.excluding(_KEYS.AutogradFunctionality, True), private.excluding(_KEYS.AutogradOther, True):
         return function(*args, **kwargs)
@@ -36,7 +36,7 @@ def is_recorded_whole(op: Op, args: tuple[Any, ...]) -> bool:
     if op.name in ("lstm.input", "gru.input") and not op.draws(args, {}):
         with private.keys_as_on_entry():
             return not private.is_any_autocast_enabled()
-    return not op.is_composite_for(args)
+    return not (op.is_for_each or op.is_composite_for(args))
 
 
 def unseen(function: Callable[..., Any], *args: Any) -> Any:
@@ -45,7 +45,7 @@ def unseen(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _differentiates(function: Callable[..., Any]) -> bool:
+def differentiates(function: Callable[..., Any]) -> bool:
     return function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
@@ -103,6 +103,10 @@ def take_apart(mode: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any])
     ):
         try:
             private.push_dispatch_mode(mode)
-            return private.kernel_caller(op.overload)(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+            run_kernel = private.kernel_caller(op.overload)
+            if not op.is_for_each:
+                return run_kernel(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+            with private.below_autograd():  # this one is a loop, and suits any device
+                return run_kernel(_KEYS.CompositeExplicitAutograd, *args, **kwargs)
         finally:
             private.pop_dispatch_mode(None)

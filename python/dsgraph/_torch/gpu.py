@@ -30,7 +30,12 @@ _CAPTURABLE = frozenset(
     sum mean amax amin max min argmax argmin any all prod var std var_mean cumsum cumprod logsumexp
     linalg_vector_norm topk gelu glu silu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish
     _prelu_kernel floor_divide native_dropout rand rand_like randn randn_like uniform normal bernoulli
-    randint masked_fill fill abs rsub eq ne lt le gt ge""".split()
+    randint masked_fill fill abs rsub eq ne lt le gt ge convolution_backward native_layer_norm_backward
+    native_group_norm_backward native_batch_norm_backward cudnn_batch_norm_backward _fused_rms_norm_backward
+    max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward
+    embedding_dense_backward upsample_nearest2d_backward upsample_bilinear2d_backward elu_backward
+    _scaled_dot_product_flash_attention_backward softplus_backward glu_backward slice_backward
+    nll_loss2d_forward nll_loss2d_backward""".split()
 )
 """With the pointwise ones, the ops known only to queue kernels. Trying the others is not an option, because a
 failed capture can damage torch's allocator."""

@@ -43,7 +43,7 @@ def _tensors_in(roots: list[Any]) -> Iterable[torch.Tensor]:
     return (value for value in found if is_a(value, torch.Tensor))
 
 
-def _drop_history(tensor: torch.Tensor) -> None:
+def drop_history(tensor: torch.Tensor) -> None:
     if private.is_view(tensor):  # which `detach_` refuses
         private.swap_contents(tensor, tensor.detach())
     else:
@@ -80,7 +80,7 @@ class GradModeCalls:
             stored += [dict.get(holder, key) for holder, key in self._state.volatiles()]
             for tensor in (*self._held, *_tensors_in([result, args, kwargs, stored])):
                 if tensor.grad_fn is not None and not any(tensor is other for other in had_history):
-                    _drop_history(tensor)
+                    drop_history(tensor)
         return result
 
 

@@ -70,6 +70,12 @@ class TorchLibrary:
         return source.as_strided(shape, strides, base.storage_offset() + offset)
 
     @staticmethod
+    def detached_view(
+        base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> torch.Tensor:
+        return base.detach().as_strided(shape, strides, base.storage_offset() + offset)
+
+    @staticmethod
     def shared(tensor: torch.Tensor) -> _C.Tensor:
         """Wraps the same memory, out of any recording's sight."""
         return _C.unrecorded(_C.from_any_capsule, to_dlpack(tensor))

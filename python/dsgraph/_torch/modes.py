@@ -79,6 +79,17 @@ class OwnFunctionMode(TorchFunctionMode):
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def differentiate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Keeps this mode on, for the Python of custom functions."""
+        if func is torch.Tensor.backward:  # it asks the modes again, as torch.autograd.backward
+            kwargs = {"grad_tensors" if name == "gradient" else name: value for name, value in kwargs.items()}
+            func = torch.autograd.backward
+        try:
+            private.push_function_mode(self)
+            return torch.overrides.redispatch_function(func, (), args, kwargs)
+        finally:
+            _FUNCTION_STACK.remove(self)
+
 
 class _DispatchMode(private.DispatchMode):
     supports_higher_order_operators = True
@@ -117,10 +128,13 @@ class FunctionMode(OwnFunctionMode):
         if name in addends.FUNCTIONS and _C.unwatched(addends.would_differ, name, args, kwargs):
             recorder.step_aside(f"{name} with a bias or mask that does not fit its result")
         if name in ("__get__", "__set__", "requires_grad_"):
-            _C.unwatched(recorder.attempt, self._note_attribute, func, name, args[0])
+            _C.unwatched(recorder.attempt, self._note_attribute, func, name, *args, *kwargs.values())
             return func(*args, **kwargs)
         if recorder.gave_up:
             return dispatch.with_whole_ops(func, args, kwargs)
+        if recorder.training and dispatch.differentiates(func):
+            _C.unwatched(recorder.attempt, recorder.note_backward, args[0], func is not torch.autograd.grad)
+            return self.differentiate(func, args, kwargs)
         _C.unwatched(recorder.attempt, self._before, func, name, args, kwargs)
         result = dispatch.with_whole_ops(func, args, kwargs)
         _C.unwatched(recorder.attempt, self._after, name, (args, kwargs), result)
@@ -130,6 +144,8 @@ class FunctionMode(OwnFunctionMode):
         self._recorder.used.clear()
         if name in _EXPOSE_MEMORY or (name == "__format__" and args[0].ndim):
             raise Decline("escape", f"Tensor.{name} shows a tensor's memory outside torch's ops")
+        if name == "retain_grad" and self._recorder.training:
+            raise Decline("hooks", "it has a tensor retain its gradient")
         if name in READ_VALUES:
             with private.no_dispatch_modes():
                 self._recorder.note_host_read(args[0])
@@ -147,9 +163,9 @@ class FunctionMode(OwnFunctionMode):
             else:
                 self._note_host_reads(unseen.read_as_sizes(name, given, result, self._recorder.used))
 
-    def _note_attribute(self, func: Any, verb: str, tensor: torch.Tensor) -> None:
+    def _note_attribute(self, func: Any, verb: str, tensor: torch.Tensor, value: Any = True, *_: Any) -> None:
         name = "requires_grad" if verb == "requires_grad_" else getattr(func.__self__, "__name__", "")
-        assigns = verb != "__get__"
+        assigns = verb != "__get__" and not (name == "requires_grad" and value is tensor.requires_grad)
         if name == "data" and assigns:
             raise Decline("state", "it rebinds a tensor's data")
         if (assigns or name in _UNGUARDED) and not _C.is_aside():  # a profiler looks at weights' `grad`

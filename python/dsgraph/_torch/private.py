@@ -64,6 +64,7 @@ excluding = _find("_C._SetExcludeDispatchKeyGuard")
 is_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded")
 keys_as_on_entry = _find("_C._RestorePythonTLSSnapshot")
 """Switches the dispatcher's layers back to how they were when the outermost op entered it."""
+below_autograd = _find("_C._AutoDispatchBelowADInplaceOrView")
 no_autocast = _find("_C._DisableAutocast")
 is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
 is_registered = _find("_C._dispatch_has_kernel")
@@ -164,6 +165,25 @@ def script_attributes(value: Any) -> list[str]:
     kinds = ScriptModuleType.from_jit_type(value._type()).get_attributes()
     return [name for name, (kind, _) in kinds.items() if "Tensor" not in str(kind)]
 
+
+# ---- Autograd ----
+
+AccumulateGrad = _find("_C._functions.AccumulateGrad")
+age_of = operator.methodcaller("_sequence_nr")
+"""Counts the nodes that a node's thread made before it."""
+next_age = _find("_C._autograd._get_sequence_nr")
+input_forms = _attribute_reader("_input_metadata", AccumulateGrad)
+packed_tensors = _attribute_reader("_raw_saved_tensors", torch.autograd.function.BackwardCFunction)
+base_of = _attribute_reader("_base", torch.Tensor)
+tensor_hooks = _attribute_reader("_backward_hooks", torch.Tensor)
+accumulation_hooks = _attribute_reader("_post_accumulate_grad_hooks", torch.Tensor)
+saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+push_saving_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saving_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
+has_autograd_threads = _find("_C._is_multithreading_enabled")
+set_autograd_threads = _find("_C._set_multithreading_enabled")
+use_count = _find("Tensor._use_count")
+storage_use_count = _find("_C._storage_Use_Count")
 
 # ---- Switches ----
 

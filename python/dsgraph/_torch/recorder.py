@@ -39,8 +39,10 @@ from dsgraph._torch.library import DTYPES, OPAQUE, TORCH, has_memory, is_pinned
 from dsgraph._torch.modes import FunctionMode, watching
 from dsgraph._torch.schema import Op, describe, tensors_in
 from dsgraph._torch.shadows import Shadows
-from dsgraph._torch.support import modules_in
+from dsgraph._torch.support import modules_in, optimizers_in
 from dsgraph._torch.templates.log import Log
+from dsgraph._torch.training.backward import Runner
+from dsgraph._torch.training.call import TrainingCall, Writer
 
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -120,6 +122,19 @@ class TorchRecorder:
         """The names of those that were more than views."""
         self.has_tensors = any(isinstance(tensor, torch.Tensor) for tensor, *_ in call.tensors())
         self.log: Log | None = None
+        self.training: TrainingCall | None = None
+        self._optimizer_state: set[int] = set()
+
+    def follow_training(self, call: _C.Snapshot, runner: Runner | None) -> TrainingCall:
+        """Comes before a call that may use gradients. With a `runner`, its results may have histories."""
+        self._optimizer_state = {
+            id(value)
+            for optimizer in optimizers_in(self._state, call)
+            for value in leaves(list(dict.values(optimizer.state)))
+        }
+        self.tensors.may_return_histories = runner is not None
+        self.training = TrainingCall(self.tensors.callers_tensors(), runner)
+        return self.training
 
     def start_log(self, regions: Regions) -> None:
         """Comes before a call that is to be rehearsed."""
@@ -130,7 +145,26 @@ class TorchRecorder:
             self.log.obstacle = cause
 
     def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return watching(self, FunctionMode(self), function)
+        function = watching(self, FunctionMode(self), function)
+        return self.training.watching(function) if self.training else function
+
+    def note_backward(self, outputs: Any, accumulates: bool) -> None:
+        assert self.training
+        dispatch.unseen(
+            functools.partial(self.training.note_backward, accumulates=accumulates), outputs, self.has_made
+        )
+
+    def write_training(self, recipe: Writer) -> None:
+        assert self.training
+        self.training.check()
+        self.training.write(recipe, self.has_made, self._is_constant)
+        for ask, leaf in self.training.grads.conditions():
+            self._require(ask, True, leaf)
+
+    def _is_constant(self, tensor: torch.Tensor) -> bool:
+        """In a template it might not be."""
+        is_own = not self.log and self.has_made(tensor) and tensor.is_contiguous()
+        return is_own and self._recording.from_literals(self.tensors.of(tensor))
 
     def would_wait_for(self, value: object, is_wanted: Callable[[torch.Tensor], bool]) -> bool:
         """Whether it is a wanted tensor on a GPU, which a replay would have to check if the host read it."""
@@ -170,6 +204,8 @@ class TorchRecorder:
         """Declines a use of an attribute that could go another way on a later call, or has to be redone."""
         if attribute == "requires_grad" and not assigns:
             return self._note_requires_grad(tensor)
+        if attribute == "grad" and self.training and not self.tensors.is_fresh(tensor):
+            return self.training.grads.note_use(tensor)
         if attribute == "requires_grad" and not self.tensors.is_fresh(tensor):
             raise Decline("state", "it sets requires_grad on an argument or a weight, or on a view of one")
         if not self.tensors.is_fresh(tensor):
@@ -178,6 +214,8 @@ class TorchRecorder:
 
     def _note_requires_grad(self, tensor: torch.Tensor) -> None:
         """An argument's is in the key. In grad mode, that of a computed tensor follows from the weights'."""
+        if self.training:  # the weights' are in the key too
+            return
         if id(tensor) in self._arguments or (self.tensors.is_fresh(tensor) and not torch.is_grad_enabled()):
             return
         callers = self.tensors.callers_tensors()
@@ -195,6 +233,8 @@ class TorchRecorder:
         """Gives up, and takes both modes away, so that the rest of the call is eager in every way."""
         self.give_up("unsupported", f"it uses {feature}, which cannot run while ops are being recorded")
         self.may_have_left_traces = True
+        if self.training:
+            self.training.slots.stop()
         if self.leave_modes:
             self.leave_modes()
 
@@ -236,6 +276,8 @@ class TorchRecorder:
             self.give_up("internal", f"recording it failed, which is a bug in dsgraph: {error!r}")
 
     def note_host_read(self, tensor: torch.Tensor) -> None:
+        if id(tensor) in self._optimizer_state:
+            raise Decline("optimizer", "its optimizer reads its own state on the host")
         self.tensors.check_not_filled([tensor])
         shadow = self.tensors.of(tensor)
         if self.log:
@@ -244,7 +286,7 @@ class TorchRecorder:
             if (
                 self._has_effects
                 and not self._has_lasting_effects
-                and tensor.untyped_storage() in self._assertions
+                and (self.training or tensor.untyped_storage() in self._assertions)
             ):
                 self.rewinds = [
                     torch.default_generator,
@@ -267,6 +309,8 @@ class TorchRecorder:
         if not op.is_aten and not op.name.startswith("profiler::"):
             for tensor in inputs:  # they are about to be copied, which a subclass may not allow
                 self.tensors.admit(tensor)
+        if op.has_backward and self.training:
+            self.training.check_saving()
         if not op.is_view:
             self.used.update(id(tensor.untyped_storage()) for tensor in inputs if has_memory(tensor))
             self.tensors.check_not_filled(inputs)
@@ -274,6 +318,8 @@ class TorchRecorder:
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an op that is not made of others, and records it."""
         inputs = tensors_in((args, kwargs))
+        if self.training and torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, inputs)):
+            op = dataclasses.replace(op, has_backward=True)
         self.attempt(self._before, op, inputs)
         if self.log:
             self.attempt(self._begin_entry, self.log, op, args, kwargs)
@@ -371,7 +417,9 @@ class TorchRecorder:
         # Torch's own waits would not report our fault flags, so a bad index has to fail as torch's does.
         self._recording.follow_rules(on_gpu and gpu.allows_tf32(op), self.tensors.on_gpu)
         try:
-            return lowering.lower(op.name, shadow_args, shadow_kwargs, on_gpu=on_gpu)
+            return lowering.lower(
+                op.name, shadow_args, shadow_kwargs, on_gpu=on_gpu, has_backward=op.has_backward
+            )
         finally:
             self._recording.follow_rules(False, False)
 
@@ -387,19 +435,20 @@ class TorchRecorder:
                 self.log.note_values(first)
             self._deliver(result, value.expand(result.shape), in_place=op.is_in_place)
             return True
-        results = tensors_in(result)
+        written = op.written(args, kwargs)
+        results = written + [x for x in tensors_in(result) if not any(x is other for other in written)]
         if not self._lowers or any(x.dtype in OPAQUE for x in tensors_in((args, kwargs, results))):
             return False
         lowered = self._apply_rule(op, args, kwargs, on_gpu=any(x.is_cuda for x in results))
         # Where our shape or type promotion is not torch's, torch runs the op.
-        if not lowered or not all(
+        if len(lowered) < max(1, len(written)) or not all(
             ours.shape == theirs.shape and (op.is_in_place or ours.dtype is DTYPES[theirs.dtype])
             for ours, theirs in zip(lowered, results, strict=False)
         ):
             return False
         self.has_lowered = True
-        for ours, theirs in zip(lowered, results, strict=False):
-            self._deliver(theirs, ours, in_place=op.is_in_place)
+        for position, (ours, theirs) in enumerate(zip(lowered, results, strict=False)):
+            self._deliver(theirs, ours, in_place=position < len(written))
         if len(results) > len(lowered):
             self._defer(op, args, kwargs, result, len(lowered))
         return True

@@ -33,6 +33,8 @@ class Op:
     _written: tuple[tuple[int, str], ...]
     autocast: Autocast = field(default_factory=dict)
     """What applies to the ops that its kernel calls, at one place in a recording."""
+    has_backward: bool = False
+    """Whether autograd may save its later results there, such as a norm's statistics."""
 
     @property
     def base_name(self) -> str:
@@ -40,11 +42,13 @@ class Op:
 
     @property
     def is_gpu_attention(self) -> bool:
-        """Whether it is a GPU's attention kernel.
+        """Whether it is a GPU's attention kernel, with no backward pass to use its later results."""
+        return self.base_name in _GPU_ATTENTION and not self.has_backward
 
-        Their later results serve only the backward pass, and include seeds of dtypes that we lack.
-        """
-        return self.base_name in _GPU_ATTENTION
+    @property
+    def is_for_each(self) -> bool:
+        """Whether it stands for one op on each tensor of a list."""
+        return self.name.startswith("_foreach_") and self.has_kernel("CompositeExplicitAutograd")
 
     def has_kernel(self, key: str) -> bool:
         """Whether it has one of its own for this key of the dispatcher."""
@@ -88,14 +92,14 @@ class Op:
     def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in((args, kwargs))
 
-    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Any = torch.Tensor) -> list[Any]:
         values = [
             args[position] if position < len(args) else kwargs.get(name) for position, name in self._written
         ]
         if self.base_name in _WRITES_WHEN_TRAINING and args[5]:
             values += [args[position] for position in _WRITES_WHEN_TRAINING[self.base_name]]
         values += [args[position] for position in _WRITES_SILENTLY.get(self.base_name, ())]
-        return tensors_in(values)
+        return [leaf for leaf in leaves(values) if isinstance(leaf, kind)]
 
 
 @functools.cache

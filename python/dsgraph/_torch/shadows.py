@@ -56,6 +56,7 @@ class Shadows:
         self._recording, self._regions, self._reinterpret = recording, regions, reinterpret
         self.gpus: set[int] = set()
         self.blanks = Blanks()
+        self.may_return_histories = False
         # Weak, so that a recorded call frees its temporaries as eager does. A function stands for a shadow
         # that it will define when called.
         self._made: weakref.WeakKeyDictionary[Any, _C.Tensor | Callable[[], None]] = (
@@ -102,7 +103,7 @@ class Shadows:
 
     def callers_tensors(self) -> list[torch.Tensor]:
         members = (member for region in self._regions.all for member in region.members)
-        return [member.tensor for member in members if isinstance(member.tensor, torch.Tensor)]
+        return list({id(x.tensor): x.tensor for x in members if isinstance(x.tensor, torch.Tensor)}.values())
 
     def stays_in_place(self, tensor: torch.Tensor) -> bool:
         """Whether a program would read it in the caller's own memory, at this point."""
@@ -224,9 +225,9 @@ class Shadows:
     # ---- Tracker ----
 
     def recorded(self, tensor: torch.Tensor) -> _C.Tensor:
-        if type(tensor) is not torch.Tensor or tensor.grad_fn is not None:
+        if type(tensor) is not torch.Tensor or not (tensor.is_leaf or self.may_return_histories):
             raise Decline("result", "it returns a new tensor that is of a subclass or has a grad_fn")
-        if tensor.requires_grad and self.is_fresh(tensor):
+        if tensor.is_leaf and tensor.requires_grad and self.is_fresh(tensor):
             raise Decline("result", "it returns a new tensor that requires grad")
         if (
             self.is_fresh(tensor)

@@ -29,6 +29,10 @@ def modules_in(*snapshots: _C.Snapshot) -> list[torch.nn.Module]:
     return [value for snapshot in snapshots for value in snapshot.objects() if is_a(value, torch.nn.Module)]
 
 
+def optimizers_in(*snapshots: _C.Snapshot) -> list[torch.optim.Optimizer]:
+    return [x for snapshot in snapshots for x in snapshot.objects() if is_a(x, torch.optim.Optimizer)]
+
+
 class _GivingUp(TorchFunctionMode):
     def __init__(self, cause: str) -> None:
         super().__init__()
@@ -115,6 +119,15 @@ class TorchSupport:
     def marks_of_effects(self, state: _C.Snapshot, call: _C.Snapshot) -> object:
         """Gives what differs after an op has written to one of these tensors, or has drawn."""
         return None
+
+    optimizers_in = staticmethod(optimizers_in)
+
+    def check_no_transform(self) -> None:
+        """Declines a call whose derivatives are taken in another way than by a backward pass."""
+
+    def in_own_pass(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Calls it where a recorded call's autograd nodes can run."""
+        raise NotImplementedError
 
     def check_gradients(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         """Declines a call that would lose gradients by running under no-grad."""

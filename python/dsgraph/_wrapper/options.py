@@ -5,12 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from dsgraph._C import torch_support
-
 DEFAULT_MAX_PROGRAMS = 64
 DEFAULT_MAX_BYTES = 4 << 30
-
-NOT_FOR_TORCH = "Graphed: differentiable=True is for dsgraph tensors and modules, and not for torch's"
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,6 @@ def Graphed(
             raise TypeError(f"Graphed: {name!r} is not a method of {type(target).__name__}")
     if not callable(target) and not names:
         raise TypeError(f"Graphed: expected a module or a function, got {type(target).__name__}")
-    if differentiable and (torch := torch_support()) and torch.is_module(getattr(target, "__self__", target)):
-        raise TypeError(NOT_FOR_TORCH)
     limits = (
         _limit("max_programs", max_programs, DEFAULT_MAX_PROGRAMS),
         _limit("max_bytes", max_bytes, DEFAULT_MAX_BYTES),

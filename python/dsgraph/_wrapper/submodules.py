@@ -15,6 +15,7 @@ from dsgraph._C import torch_support
 from dsgraph._record import gradients
 from dsgraph._wrapper.eager import Invocation
 from dsgraph._wrapper.options import Options
+from dsgraph._wrapper.refusals import UNEXPECTED
 from dsgraph._wrapper.resting import CHILDS_PATIENCE
 from dsgraph._wrapper.wrapper import Wrapper, wrapper_of
 from dsgraph.nn import Module
@@ -22,7 +23,6 @@ from dsgraph.nn import Module
 _CALLED = "_compiled_call_impl"
 _STORED = "_dsgraph_call"
 """The same wrapper. Copies and pickles leave the first attribute out, and rebuilding this one restores it."""
-_UNEXPECTED = frozenset(["device", "self-check", "internal", "torch-version"])
 
 _parent_has_declined = ContextVar("parent_has_declined", default=True)
 
@@ -36,7 +36,7 @@ class SubmoduleWrapper(Wrapper):
 
     def _expects(self, reason: str) -> bool:
         """A child may well be changed on each call by its own parent."""
-        return not self.is_root if reason == "changed" else reason not in _UNEXPECTED
+        return not self.is_root if reason == "changed" else reason not in UNEXPECTED
 
     # A parent that backs off is meeting ever-new shapes. So are many of its children, at every level, and
     # each would otherwise spend its own free recordings on them.
@@ -73,7 +73,7 @@ class SubmoduleWrapper(Wrapper):
 
     def _check_gradients(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         super()._check_gradients(state, call)
-        if torch := torch_support():
+        if (torch := torch_support()) and not self.options.differentiable:
             self._check_weights(state, torch.gets_gradient)
 
 

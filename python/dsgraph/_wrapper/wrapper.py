@@ -1,5 +1,6 @@
 """The policy behind a Graphed: when to record, when to decline, and what to keep."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -14,24 +15,23 @@ from dsgraph._base import idle_memory, signals, winograd
 from dsgraph._base.errors import Decline, Unsettled
 from dsgraph._C import torch_support
 from dsgraph._record import gradients, volatile
-from dsgraph._record.hidden_state import check_visible, seal_types, unseen_argument
+from dsgraph._record.hidden_state import seal_types, unseen_argument
 from dsgraph._record.session import Session
 from dsgraph._record.template import Made, Maker, obstacle_to_rehearsal
 from dsgraph._wrapper.back_off import BackOff
+from dsgraph._wrapper.backward import BackwardTarget, Runner
 from dsgraph._wrapper.drops import Drops
 from dsgraph._wrapper.eager import Inference, Invocation
 from dsgraph._wrapper.eviction import Programs, Variants, evict
 from dsgraph._wrapper.families import Families, add_template
 from dsgraph._wrapper.journal import Entry, Journal, Signature
-from dsgraph._wrapper.options import NOT_FOR_TORCH, Graphed, Options
+from dsgraph._wrapper.options import Graphed, Options
+from dsgraph._wrapper.refusals import UNEXPECTED, check_recordable, decline_for
 from dsgraph._wrapper.reporting import report_decline, report_failed_capture, report_lost_gradients
 from dsgraph._wrapper.resting import PATIENCE, PlainCalls
 from dsgraph._wrapper.templates import Templates
 from dsgraph._wrapper.verdicts import SETTLING_CALLS, Settling, Verdict, note
 
-MOST_VARIANTS = 4
-"""Programs per signature, which differ in the values that the target read on the host. A call may run each of
-them up to its check, and four cover a flag or two."""
 MOST_TRIVIAL = 2
 """Recordings in a row of a submodule that is one small op, after which it is left to run eagerly."""
 MOST_ADOPTED = 256
@@ -83,6 +83,9 @@ class Wrapper(_C.Cache):
             self._was_interrupted = False
             self._trivial_recordings = 0  # in a row
             self._lowers = True  # until our GPU kernels fail this target
+            self._has_optimizer = False
+            self.backward: Wrapper | None = None
+            self._runner: Runner | None = None
 
     def function(self, method: str | None) -> Callable[..., Any]:
         function: Callable[..., Any] = self.target if method is None else getattr(self.target, method)
@@ -110,6 +113,9 @@ class Wrapper(_C.Cache):
         if not self.options.enabled or (torch and torch.is_exporting()):
             return None
         state = self._snapshot()
+        if torch and not self._has_optimizer and torch.optimizers_in(state):
+            self._has_optimizer = True
+            state = self._snapshot()
         with self._lock:
             old = self.generation
             if old is not None and old[0].key() == state.key():
@@ -145,14 +151,17 @@ class Wrapper(_C.Cache):
 
     def _follows_requires_grad(self) -> bool:
         """Whether a weight's flag can decide anything, even in evaluation mode."""
-        return self.options.differentiable
+        return self.options.differentiable or self._has_optimizer
 
     def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
         """C calls this for every call that it did not replay. Subclasses override `_serve`."""
+        serve: Callable[..., Any] = self._serve
+        if type(self.target) is BackwardTarget and (torch := torch_support()):
+            serve = functools.partial(torch.in_own_pass, serve)
         if self.options.winograd:
-            return self._serve(why, method, args, kwargs)
+            return serve(why, method, args, kwargs)
         with winograd.forbidden():
-            return self._serve(why, method, args, kwargs)
+            return serve(why, method, args, kwargs)
 
     def _serve(self, why: int, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, torch = self.function(method), torch_support()
@@ -214,12 +223,12 @@ class Wrapper(_C.Cache):
                 call.family() if rehearses else call.key()
             ):
                 return None
-            _check_recordable(state, call, mismatched)
+            check_recordable(state, call, mismatched)
             if call.sealed() and (not self.options.dynamic or obstacle_to_rehearsal(state, call)):
                 raise unseen_argument(call.sealed()[0])
             self._declined.pop(call.key(), None)
             is_retry, self._was_interrupted = self._was_interrupted, False
-            return Session(
+            session = Session(
                 state,
                 call,
                 lowers=self._lowers,
@@ -227,6 +236,11 @@ class Wrapper(_C.Cache):
                 is_retry=is_retry,
                 is_fragment=not self.is_root,
             )
+            if self._may_train(state, call) and _has_torchs_tensors(state, call):
+                session.follow_training(
+                    self._runner_for(state) if self._keeps_histories(state, call) else None
+                )
+            return session
         except Decline as decline:
             return self._decline(call, decline)
 
@@ -244,13 +258,12 @@ class Wrapper(_C.Cache):
         self._set_terms_of_rest(state, call, reason)
         self.note_waste()
         # Where we could not look, gradients may be wanted too.
-        keeps_grad = reason in ("grad", "unreadable")
+        keeps_grad = reason in ("grad", "unreadable") or self._keeps_histories(state, call)
         if not keeps_grad:
             if self._drops_gradients():
                 self._dropped_at = self.clock
             function, args, kwargs = self._inference.run, (invocation,), {}
-        own_mode = _C.grad_mode() and (keeps_grad or self.options.differentiable)
-        return _C.in_grad_mode(own_mode, function, *args, **kwargs)
+        return _C.in_grad_mode(_C.grad_mode() and keeps_grad, function, *args, **kwargs)
 
     def _count_eager(self, cause: str) -> None:
         self.eager_calls += 1
@@ -258,7 +271,8 @@ class Wrapper(_C.Cache):
 
     def _set_terms_of_rest(self, state: _C.Snapshot, call: _C.Snapshot, reason: str | None) -> None:
         options, torch = self.options, torch_support()
-        may_rest = options.winograd and not options.differentiable and not self._inference.needs_no_grad
+        is_plain = not (options.differentiable or self._inference.needs_no_grad)
+        may_rest = options.winograd and is_plain and type(self.target) is not BackwardTarget
         patience = self._patience(state, call, reason) if may_rest else 0
         keeps_changing = reason != "grad" and (reason == "state" or self.drops.has_warned)
         grad_mode = torch.grad_mode if torch and self.is_root else bool  # a child may rest in either
@@ -317,11 +331,47 @@ class Wrapper(_C.Cache):
         if not self.options.differentiable:
             self._check_inference(state, call)
         if torch := torch_support():
-            if self.options.differentiable and any(
-                torch.library.owns(tensor) for tensor, *_ in call.tensors()
-            ):
-                raise TypeError(NOT_FOR_TORCH)
+            torch.check_no_transform()
+            if not self._may_train(state, call):
+                torch.check_gradients(state, call)
+
+    def _may_train(self, state: _C.Snapshot, call: _C.Snapshot) -> bool:
+        """Whether a call of torch's may use gradients: because it was allowed to, or as a whole step."""
+        torch = torch_support()
+        return torch is not None and (
+            self.options.differentiable or self._has_optimizer or bool(torch.optimizers_in(call))
+        )
+
+    def _keeps_histories(self, state: _C.Snapshot, call: _C.Snapshot) -> bool:
+        """A step's results keep theirs unless it looks like inference in every other way."""
+        if self.options.differentiable or not (self._may_train(state, call) and (torch := torch_support())):
+            return self.options.differentiable
+        try:
             torch.check_gradients(state, call)
+        except Decline:
+            return True
+        return False
+
+    def _runner_for(self, state: _C.Snapshot) -> Runner:
+        with self._lock:
+            if self.backward is None or self._runner is None:
+                target = BackwardTarget(is_quiet=self._expects("grad"))
+                self.backward = Wrapper(
+                    target, dataclasses.replace(self.options, methods=(), differentiable=False)
+                )
+                self.backward.rename(f"the backward pass of {self.name}")
+                self._runner = Runner(_C.graphed_method(target, None, self.backward))
+            self.backward.target.weights = [tensor for tensor, *_ in state.tensors()]
+            return self._runner
+
+    def rename(self, name: str) -> None:
+        self.name = name
+        self.reset()
+
+    def _as_inference(self, invocation: Invocation) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        if self._keeps_histories(invocation.state, invocation.call):
+            return lambda function: function
+        return functools.partial(self._inference.wrap, state=invocation.state, is_recorded=True)
 
     def _admits(self, key: bytes, *, wary: bool = False) -> bool:
         # A target that changes itself never comes back in the same state, yet has to be given time to settle.
@@ -341,11 +391,10 @@ class Wrapper(_C.Cache):
         method: str | None,
     ) -> Any:
         function, args, kwargs, state, call = invocation
+        keeps_histories = self._keeps_histories(state, call)
         start, signature = time.perf_counter(), Signature.of(call, method, args, kwargs)
         try:
-            result = session.run(
-                function, args, kwargs, functools.partial(self._inference.wrap, state=state, is_recorded=True)
-            )
+            result = session.run(function, args, kwargs, self._as_inference(invocation))
         except BaseException as error:
             if (
                 not isinstance(error, Exception)
@@ -354,7 +403,9 @@ class Wrapper(_C.Cache):
             ):
                 self._count_eager("raised")
                 raise
-            failure = None if self._inference.learns_from(error) else _decline_for(error)
+            failure = (
+                None if not keeps_histories and self._inference.learns_from(error) else decline_for(error)
+            )
         else:
             return self._finish(session, maker, invocation, result, mismatched, signature, start)
         # The recording itself may be what failed. If not, this raises again, as eager does.
@@ -378,7 +429,7 @@ class Wrapper(_C.Cache):
         verdict = None
         captured, state, call = False, invocation.state, invocation.call
         try:
-            if drops_gradients := self._drops_gradients():
+            if drops_gradients := not self._may_train(state, call) and self._drops_gradients():
                 self._dropped_at = self.clock
             try:
                 session.abandoned = self._check_settled(state)
@@ -392,6 +443,7 @@ class Wrapper(_C.Cache):
                     raise unseen_argument(call.sealed()[0])
                 seconds = time.perf_counter() - start
                 entry = Entry(signature, seconds, session.foreign_ops(), session.regions.sources())
+                session.hand_over()
                 self._keep(state, call.key(), replay, mismatched, entry)
                 captured = True
                 self._set_terms_of_rest(state, call, None)
@@ -419,6 +471,7 @@ class Wrapper(_C.Cache):
                 self.captures += 1
             else:
                 self._count_eager(f"declined ({verdict.reason})" if verdict else "settling")
+        session.close()
         if verdict is not None:
             self.report(verdict)
         return result
@@ -468,7 +521,7 @@ class Wrapper(_C.Cache):
     def _rehearse(
         self, maker: Maker, session: Session, invocation: Invocation, signature: Signature
     ) -> Made | None:
-        wrap = functools.partial(self._inference.wrap, state=invocation.state, is_recorded=True)
+        wrap = self._as_inference(invocation)
         return self.templates.rehearse(
             lambda: maker.make(session, invocation.function, wrap, signature.tensor_paths)
         )
@@ -510,7 +563,7 @@ class Wrapper(_C.Cache):
 
     def _expects(self, reason: str) -> bool:
         """Whether such a decline is only noted."""
-        return False
+        return type(self.target) is BackwardTarget and self.target.is_quiet and reason not in UNEXPECTED
 
     def report(self, decline: Decline | Verdict, *, may_raise: bool = True) -> None:
         reason, cause, place = decline.reason, decline.cause, decline.place
@@ -522,26 +575,9 @@ class Wrapper(_C.Cache):
             )
 
 
-def _decline_for(error: Exception) -> Decline:
-    """Gives why a call declines that raised while it was being recorded, and then ran eagerly."""
-    if isinstance(error, MemoryError | RecursionError):
-        return Decline("limit", "there is no memory or stack left for the recording")
-    if _C.grad_mode() and "require grad" in str(error):
-        return Decline("grad", "it takes gradients inside itself")
-    return Decline(
-        "unsupported", f"it raised {type(error).__name__} while it was being recorded, but not eagerly"
-    )
-
-
-def _check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:
-    if torch := torch_support():
-        torch.check_recordable(state, call)
-    check_visible(state, call)
-    volatile.check(state)
-    if variants >= MOST_VARIANTS:
-        raise Decline(
-            "host-read", f"the values that it reads on the host have gone more than {MOST_VARIANTS} ways"
-        )
+def _has_torchs_tensors(*snapshots: _C.Snapshot) -> bool:
+    torch = torch_support()
+    return torch is not None and any(torch.library.owns(x) for each in snapshots for x, *_ in each.tensors())
 
 
 def new_graphed(*args: Any, **kwargs: Any) -> _C.Graphed:

@@ -165,3 +165,11 @@ def _convert(x: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor | Non
 @rule("copy fill.Tensor")
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(x.dtype).expand(x.shape)
+
+
+@rule("lerp.Scalar")
+def _lerp(start: Tensor, end: Tensor, weight: float) -> Tensor | None:
+    """Torch measures from the nearer end."""
+    if start.dtype not in _WIDE or end.dtype is not start.dtype or not abs(weight) <= 1:
+        return None
+    return (end - start) * weight + start if abs(weight) < 0.5 else end - (end - start) * (1 - weight)

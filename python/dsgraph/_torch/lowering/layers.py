@@ -61,12 +61,14 @@ def _group_norm(
     return F.group_norm(x, groups, weight, bias, eps) if x.shape[:2] == (batch, channels) else None
 
 
+def rms_epsilon(x: Tensor, eps: float | None) -> float:
+    """The default is that of the dtype which it computes in."""
+    return torch.finfo(torch.float64 if x.dtype is _C.float64 else torch.float32).eps if eps is None else eps
+
+
 @rule("_fused_rms_norm")
-def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    """The default `eps` is that of the dtype which it computes in."""
-    if eps is None:
-        eps = torch.finfo(torch.float64 if x.dtype is _C.float64 else torch.float32).eps
-    normalised = F._normalised("rms_norm", x, axis=x.ndim - len(shape), eps=eps)
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    normalised = F._normalised("rms_norm", x, axis=x.ndim - len(shape), eps=rms_epsilon(x, eps))
     return F._affine("rms_norm", normalised, weight, None, tuple(shape), 0).to(x.dtype)
 
 

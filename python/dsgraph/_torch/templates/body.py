@@ -54,7 +54,7 @@ class _Writer:
         self._wholes: dict[Memory, Term] = {}
         self._fixed: set[Memory] = set()
         """Those that hold the same constants at any sizes."""
-        self._has_effects = False
+        self._has_effects = self.can_undo_draws = False
         self.foreign: list[tuple[ForeignStep, Callable[..., Any]]] = []
         """Each step as it was recorded, and as an instance calls it."""
 
@@ -145,18 +145,20 @@ class _Writer:
         return True
 
     def _lower(self, op: Op, step: Step) -> bool:
-        arguments, on_gpu = (step.args, step.kwargs), step.results[0].device.type == "cuda"
-        key = op.name, step.key
+        written = op.written(step.args, step.kwargs, Value)
+        results = written + self._new(step)
+        arguments, on_gpu = (step.args, step.kwargs), results[0].device.type == "cuda"
+        key = op.name, op.has_backward, step.key
         if key not in self._fragments:
-            is_opaque = any(result.dtype in OPAQUE for result in step.results)
-            self._fragments[key] = None if is_opaque else fragment_of(op.name, arguments, on_gpu=on_gpu)
+            is_opaque = any(result.dtype in OPAQUE for result in results)
+            self._fragments[key] = None if is_opaque else fragment_of(op, arguments, on_gpu=on_gpu)
         fragment = self._fragments[key]
-        if fragment is None or (step.entry.values is not None and len(step.results) > len(fragment[1])):
+        if fragment is None or (step.entry.values is not None and len(results) > len(fragment[1])):
             return False
         if not all(
             ours.shape == tuple(map(hint_of, theirs.layout.shape))
             and (op.is_in_place or ours.dtype is DTYPES[theirs.dtype])
-            for ours, theirs in zip(fragment[1], step.results, strict=False)
+            for ours, theirs in zip(fragment[1], results, strict=False)
         ):
             return False
         operands = [self._shadow(x) if type(x) is Value else spelled(x) for x in varying_parts(arguments)]
@@ -166,9 +168,9 @@ class _Writer:
         if self._on_gpu:
             self._tell(_R.follow_rules, False, False)
         count, is_fixed = len(fragment[1]), self._are_fixed(step, [])
-        for at, result in enumerate(step.results[:count]):
+        for at, result in enumerate(results[:count]):
             source = self._tape.call(operator.getitem, lowered, at) if count > 1 else lowered
-            self._deliver(result, source, in_place=op.is_in_place, is_fixed=is_fixed)
+            self._deliver(result, source, in_place=at < len(written), is_fixed=is_fixed)
         return True
 
     @staticmethod
@@ -194,7 +196,7 @@ class _Writer:
         self._tell(_R.foreign, len(self.foreign), len(operands), tensors, recorded.capturable)
         for value, place in zip(results, places, strict=True):
             self._deliver(value, place, in_place=value in written)
-        self._has_effects |= recorded.has_effects
+        self._has_effects |= recorded.has_lasting_effects if self.can_undo_draws else recorded.has_effects
         call: Callable[..., Any] = recorded
         if step.varies:
             numbers = [
@@ -233,7 +235,7 @@ class _Outliner(_Writer):
 
     def add(self, step: Step) -> None:
         entry = step.entry
-        way = entry.op and entry.op.overload, entry.is_foreign, entry.values is None
+        way = entry.op and (entry.op.overload, entry.op.has_backward), entry.is_foreign, entry.values is None
         if self._is_new(*way, step.key, key_of(step.results)):
             super().add(step)
 

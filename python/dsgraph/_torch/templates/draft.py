@@ -20,6 +20,7 @@ from dsgraph._torch.templates.body import Body
 from dsgraph._torch.templates.rehearsal import Rehearsal
 from dsgraph._torch.templates.twins import Diverged, Twins, Value
 from dsgraph._torch.templates.views import Layout, Shape
+from dsgraph._torch.training.call import TrainingCall
 
 _LEAST_SIZE = 2
 """Smaller ones broadcast or leave a tensor empty, and stay constants."""
@@ -65,6 +66,11 @@ class Draft:
         self._layouts: dict[int, Layout] = {}
         self._twins = Twins(regions, [tensor for tensor, *_ in call.tensors()])
         self._rehearsal = Rehearsal(recorder.log, self._twins)
+        self._rehearsal.is_training = recorder.training is not None
+        self._recorded, self._rewinds = recorder.training, bool(recorder.rewinds)
+        self._training: TrainingCall | None = None
+        self._twin_of: dict[int, torch.Tensor] = {}
+        self._restore_grads: Callable[[], None] | None = None
 
     def _add_guard(self, term: Term) -> None:
         op = self._rehearsal.op_name
@@ -72,7 +78,13 @@ class Draft:
 
     def close(self) -> None:
         """Breaks the cycles that would keep the call's tensors alive until the collector ran."""
+        if self._restore_grads:
+            self._restore_grads()
+        if self._training:
+            self._training.empty_slots()
         self.facts.close()
+        self._twins.close()
+        self._training = self._recorded = None
         vars(self._rehearsal).clear()
 
     # ---- Arguments ----
@@ -114,12 +126,34 @@ class Draft:
         twin = self._twins.make(value.viewed(layout))
         if tensor.requires_grad:
             twin.requires_grad_()
+        self._twin_of[id(tensor)] = twin
         return twin
 
     # ---- The rehearsal ----
 
     def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._rehearsal.watching(function)
+        function = self._rehearsal.watching(function)
+        return functools.partial(self._as_training, self._recorded, function) if self._recorded else function
+
+    def _as_training(
+        self, recorded: TrainingCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if any(id(x) in self._twin_of and recorded.grads.had_grad(x) for x in recorded.callers):
+            raise Diverged("it uses the gradient that an argument comes with")
+        self._restore_grads = recorded.grads.rewind()
+        self._training = recorded.for_rehearsal([self._twin_of.get(id(x), x) for x in recorded.callers])
+        return self._training.watching(function)(*args, **kwargs)
+
+    def epilogue(self) -> Callable[[Any], None] | None:
+        """Gives the recipe's."""
+        if not self._training:
+            return None
+        self._training.symbols = list(self.symbols.values())
+        return functools.partial(
+            self._training.write,
+            is_own=lambda tensor: self._twins.of(tensor).memory.whole is not None,
+            is_constant=lambda _: False,
+        )
 
     def excuse_hashes(self, arguments: list[Any]) -> None:
         """An `lru_cache` has just missed on these, so that hashing them has decided nothing."""
@@ -148,6 +182,7 @@ class Draft:
             id(size): (Term(operator.eq, (size - size.hint, 0), True), place) for size, place in self._hashed
         }.values()
         body = Body(self.sizes, self._regions, tuple(map(self._bytes_of, self._regions.all)), device)
+        body.can_undo_draws = self._rewinds
         for step in self._rehearsal.steps:
             body.add(step)
         return body

@@ -20,6 +20,7 @@ from dsgraph._base.objects import leaves, mapped
 from dsgraph._base.script import Tape
 from dsgraph._base.symbols import Facts, Size, Term, hint_of
 from dsgraph._torch.library import DTYPES, OPAQUE
+from dsgraph._torch.schema import Op
 from dsgraph._torch.templates.scalars import Real, for_python, inner, is_symbolic, spelled
 from dsgraph._torch.templates.twins import Value
 
@@ -163,7 +164,7 @@ def _blank(value: Value, recording: _C.Recording) -> _C.Tensor:
     return recording.symbolic(shape, strides, DTYPES[value.dtype])
 
 
-def fragment_of(name: str, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, list[_C.Tensor]] | None:
+def fragment_of(op: Op, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, list[_C.Tensor]] | None:
     """Gives the script, and its results at the hints. None if no rule takes the op."""
     rules, parts = _rules(), varying_parts(arguments)
     if any(type(x) is Value and x.dtype in OPAQUE for x in parts):
@@ -184,7 +185,9 @@ def fragment_of(name: str, arguments: Any, *, on_gpu: bool) -> tuple[_C.Script, 
     args, kwargs = mapped(arguments, (Value, Size, Real), stand_in)
     token = _writer.set(writer)
     try:
-        results = rules.lower(name, list(args), kwargs, on_gpu=on_gpu, is_sized=True)
+        results = rules.lower(
+            op.name, list(args), kwargs, on_gpu=on_gpu, has_backward=op.has_backward, is_sized=True
+        )
     finally:
         _writer.reset(token)
     terms = [result.term for result in results]

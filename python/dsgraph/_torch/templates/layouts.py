@@ -9,13 +9,14 @@ from dsgraph._base.objects import leaves, mapped
 from dsgraph._base.symbols import Size, hint_of
 from dsgraph._torch import private
 from dsgraph._torch.schema import Op
-from dsgraph._torch.templates import shapes, views
+from dsgraph._torch.templates import backward_shapes, shapes, views
 from dsgraph._torch.templates.log import Made
 from dsgraph._torch.templates.scalars import Real, hint, is_symbolic, pin
 from dsgraph._torch.templates.twins import Value, identity_of
 from dsgraph._torch.templates.views import Layout, NoRule, expect, settled
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_RULES = shapes.RULES | backward_shapes.RULES
 _MISFITS = NoRule, TypeError, ValueError, IndexError, ZeroDivisionError
 """What a rule raises for a form of its op that it does not know."""
 
@@ -116,7 +117,7 @@ class Layouts:
         recorded: list[Layout | None] = [Layout(each.seen.form[0], each.strides) for each in made]
         if not varies(arguments):
             return recorded
-        rule = shapes.RULES.get(op.name) or shapes.RULES.get(op.base_name)
+        rule = _RULES.get(op.name) or _RULES.get(op.base_name)
         rule = rule or (shapes.pointwise if torch.Tag.pointwise in op.tags else None)
         try:
             expect(op.is_aten and (op.is_in_place or all(each.operand is None for each in made)))
@@ -125,7 +126,10 @@ class Layouts:
             if op.is_in_place:
                 expect(found[0] == arguments[0][0].layout.shape)
                 return recorded
-            layouts: list[Layout | None] = [None] * len(made)
+            # Batch norm's statistics are empty in evaluation.
+            layouts = [
+                x if each.seen.form[0] == (0,) else None for x, each in zip(recorded, made, strict=True)
+            ]
             for position, (shape, each) in enumerate(zip(found, made, strict=False)):
                 layout = layouts[position] = shapes.dense_like(settled(shape), each.strides)
                 expect(layout.at_hints() == each.seen.form)

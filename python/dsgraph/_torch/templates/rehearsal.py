@@ -63,7 +63,7 @@ def _expect_inside(base: Value, view: Any) -> None:
 class Rehearsal:
     """To the dispatch mode, it is a recorder."""
 
-    gave_up = False
+    gave_up = is_training = False
     leave_modes: Callable[[], None] | None = None
 
     def __init__(self, log: Log, twins: Twins) -> None:
@@ -143,7 +143,7 @@ class Rehearsal:
         made = [leaf for leaf in leaves(entry.result) if type(leaf) is Made]
         operands, step = tensors_in((args, kwargs)), Step(entry, *arguments)
         self.steps.append(step)
-        used = 1 if op.is_gpu_attention else len(made)
+        used = 1 if entry.op and entry.op.is_gpu_attention else len(made)
         layouts: list[Layout | None] = [None] * len(made)
         if not (entry.is_foreign and all(each.operand is not None for each in made)):  # torch checks its own
             needed = used if entry.is_foreign or entry.values else min(used, 1)
@@ -203,6 +203,8 @@ class _FunctionMode(modes.OwnFunctionMode):
             values = rehearsal.noting_divergence(_C.unwatched, dispatch.unseen, rehearsal.read, args[0])
             if name == "tolist":
                 return dispatch.unseen(values.tolist)
+        if rehearsal.is_training and dispatch.differentiates(func):
+            return self.differentiate(func, args, kwargs)
         call = functools.partial(dispatch.with_whole_ops, STAND_INS.get(func, func), args, kwargs)
         return _shown(_C.unwatched(call))
 

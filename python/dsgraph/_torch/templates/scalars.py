@@ -8,6 +8,7 @@ Whatever they cannot follow *pins* them: it adds the guard that they have the re
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -57,15 +58,28 @@ def _in_floats(function: Callable[..., Any], *operands: Any) -> Any:
 # ---- Nodes ----
 
 
+class _Revived(threading.local):
+    translate: Callable[[Any], Any] | None = None
+    """Gives the present value of a finished rehearsal's number: see revival.py."""
+
+
+revived = _Revived()
+
+
 class _Node:
     """What torch asks of every node."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_value",)
     constant = None
     pytype: type
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._value = value
+
+    @property
+    def value(self) -> Any:
+        translate = revived.translate
+        return translate(self._value) if translate and is_symbolic(self._value) else self._value
 
     def is_int(self) -> bool:
         return self.pytype is int
@@ -114,7 +128,7 @@ class _BoolNode(_Node):
     pytype = bool
 
     def __init__(self, decide: Callable[[], object], hint: bool) -> None:
-        self.value, self.hint = decide, hint
+        self._value, self.hint = decide, hint
 
     def bool_(self, *_: object) -> bool:
         self.value()

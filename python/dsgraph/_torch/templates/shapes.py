@@ -61,7 +61,7 @@ def _unchanged(x: Layout, *_: Any, **__: Any) -> Shape:
     return x.shape
 
 
-@_rule("copy fill")
+@_rule("copy fill bernoulli.float")
 def _filled(x: Layout, source: Any, *_: Any) -> Shape:
     return _fits(x.shape, source)
 
@@ -142,8 +142,8 @@ def _added_product(bias: Layout, a: Layout, b: Layout, **_: Any) -> Shape:
 
 
 @_rule(
-    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
+    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention"""
 )
 def _attention(query: Layout, key: Layout, value: Layout, *args: Any, **kwargs: Any) -> Shape:
     expect(query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3])
@@ -151,6 +151,11 @@ def _attention(query: Layout, key: Layout, value: Layout, *args: Any, **kwargs: 
     pinned(query.shape[3]), pinned(value.shape[3])  # kernels are chosen by these
     _fits((*query.shape[:3], key.shape[2]), *args, *kwargs.values())
     return *query.shape[:3], value.shape[3]
+
+
+@_rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention_on_cpu(query: Layout, *args: Any, **kwargs: Any) -> list[Shape]:
+    return [_attention(query, *args, **kwargs), query.shape[:3]]
 
 
 def _expect_mask(x: Layout, heads: Number, mask: Layout | None = None, kind: int | None = None) -> None:
@@ -245,10 +250,9 @@ def _layer_norm(x: Layout, shape: Sequence[Number], *others: Any) -> list[Shape]
 @_rule("native_group_norm")
 def _group_norm(
     x: Layout, _: Any, __: Any, batch: Number, channels: Number, pixels: Number, *rest: Any
-) -> Shape:
+) -> list[Shape]:
     expect((batch, pinned(channels), pixels) == (*x.shape[:2], math.prod(x.shape[2:])))
-    pinned(rest[0])
-    return x.shape
+    return [x.shape, *[(batch, pinned(rest[0]))] * 2]
 
 
 @_rule("native_batch_norm cudnn_batch_norm _batch_norm_no_update _native_batch_norm_legit_no_training")

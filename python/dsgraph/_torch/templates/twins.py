@@ -1,5 +1,7 @@
 """Twins: torch tensors with symbolic sizes and no data, which stand for real ones in a rehearsal."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -70,8 +72,8 @@ class Twins:
         """No op may use the real `arguments`, whose sizes would pass for constants."""
         self._regions, self._arguments = regions, set(map(id, arguments))
         self.regions = [Memory(index) for index in range(len(regions.all))]
-        # Each tensor is kept, so that its id stays its own.
-        self._values: dict[int, tuple[Value, torch.Tensor]] = {}
+        # Twins die when real tensors would, since autograd takes over a gradient that nobody else holds.
+        self._values: dict[int, tuple[Value, weakref.ref[torch.Tensor]]] = {}
         self._for_torch: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def _spelled(self, layout: Layout) -> tuple[Any, ...]:
@@ -81,6 +83,9 @@ class Twins:
             self._for_torch[key] = shape, strides, for_torch(layout.offset)
         return self._for_torch[key]
 
+    def _note(self, tensor: torch.Tensor, value: Value) -> None:
+        self._values[id(tensor)] = value, weakref.ref(tensor, functools.partial(self._values.pop, id(tensor)))
+
     def make(self, value: Value) -> torch.Tensor:
         if value.is_inference != torch.is_inference_mode_enabled():
             with private.inference_mode(value.is_inference):
@@ -89,7 +94,7 @@ class Twins:
             _Twin, *self._spelled(value.layout), dtype=value.dtype, device=value.device
         )
         twin.__class__ = torch.Tensor  # libraries treat subclasses otherwise
-        self._values[id(twin)] = value, twin
+        self._note(twin, value)
         return twin
 
     def rebind(self, twin: torch.Tensor, value: Value) -> None:
@@ -97,7 +102,7 @@ class Twins:
         if not self._values[id(twin)][0].memory.whole:
             raise Diverged("it changes the shape of an argument or a weight in place")
         private.restride(twin, *self._spelled(value.layout))
-        self._values[id(twin)] = value, twin
+        self._note(twin, value)
 
     def check(self, tensor: torch.Tensor) -> None:
         known = self._values.get(id(tensor))
@@ -106,13 +111,16 @@ class Twins:
         if known and not known[0].memory.is_usable:
             raise Diverged("it uses a later result of an op, whose shape no rule gives")
 
+    def close(self) -> None:
+        self._values.clear()
+
     def peek(self, twin: torch.Tensor) -> Value:
         return self._values[id(twin)][0]
 
     def of(self, tensor: torch.Tensor) -> Value:
         self.check(tensor)
         if id(tensor) not in self._values:
-            self._values[id(tensor)] = self.of_callers(tensor), tensor
+            self._note(tensor, self.of_callers(tensor))
         return self._values[id(tensor)][0]
 
     def of_callers(self, tensor: torch.Tensor) -> Value:

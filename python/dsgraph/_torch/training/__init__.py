@@ -1,0 +1,1 @@
+"""Calls of torch's that have a backward pass, or make one. docs/architecture.md gives the outline."""
