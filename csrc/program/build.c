@@ -220,6 +220,12 @@ static bool may_be_undone(const builder *b, dg_value value) {
            (dg_is_host(b->graph->backend) || value < dg_max(b->last_foreign_step, b->last_host_step));
 }
 
+static bool writes_for_good(const builder *b, dg_value value) {
+    const dg_op op = dg_node_at(b->graph, value)->op;
+    return op == DG_OP_STORE ||
+           ((dg_is_elementwise(op) || op == DG_OP_FUSED) && b->homes[value].owner != value);
+}
+
 /* Keeps the elements that a write replaces. A put's gather also meets a bad index before anything is written.
  */
 static dg_status add_keeping(builder *b, dg_value value) {
@@ -362,8 +368,12 @@ static dg_status lower(builder *b) {
     DG_TRY(assign_buffers(b));
     DG_TRY(dg_find_arguments(program, b->regions, b->error));
     mark_copied_arguments(b);
-    for (dg_value value = 0; value < b->graph->nodes.count; value++)
+    bool is_stoppable = true;
+    for (dg_value value = 0; value < b->graph->nodes.count; value++) {
+        is_stoppable &= !writes_for_good(b, value);
         DG_TRY(add_steps(b, value));
+        program->stoppable = is_stoppable ? program->steps.count : program->stoppable;
+    }
     program->run_length = program->steps.count;
     for (dg_value value = (dg_value)b->graph->nodes.count - 1; value >= 0; value--)
         if (may_be_undone(b, value))

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "graph/passes/passes.h"
+
 /* Each write into an input is compared with every store. Past this many, one copy of the input is cheaper. */
 enum { MOST_STORES = 1024 };
 
@@ -9,13 +11,15 @@ typedef struct {
     dg_value last_use;  /* of this node or of a view of it, other than as a store's target */
     dg_value last_read; /* for an input: the same, of every node so far that lies in it */
     bool pinned;        /* an output, or a put's indices, which undoing it needs again */
+    int num_stores;     /* into this input */
+    dg_value store;     /* of this node or of a view of it, or 0 */
 } usage;
 
 typedef struct {
     const dg_graph *graph;
     dg_home *homes;
     usage *uses;
-    dg_value first_store;
+    dg_value first_store, last_fallible;
 } survey;
 
 static void find_uses(survey *s) {
@@ -27,7 +31,11 @@ static void find_uses(survey *s) {
             used->last_use = value;
             used->pinned |= node->op == DG_OP_OUTPUT || (node->op == DG_OP_PUT && i == 1);
         }
-        s->first_store -= node->op == DG_OP_STORE;
+        if (node->op == DG_OP_STORE) {
+            s->first_store--;
+            s->uses[node->inputs[0]].num_stores++;
+            s->uses[dg_graph_root(s->graph, node->inputs[1])].store = value;
+        }
     }
 }
 
@@ -156,6 +164,27 @@ static void settle_in_input(const survey *s, dg_value write) {
     }
 }
 
+/* Nothing can undo this, so the run must be past its last chance to stop. The op may read each old element
+ * only as it makes the new one, and no later op may read any. */
+static bool replaces_input(const survey *s, dg_value value) {
+    const dg_node *node = dg_node_at(s->graph, value), *store = dg_node_at(s->graph, s->uses[value].store);
+    if (!(dg_is_elementwise(node->op) || node->op == DG_OP_FUSED) || value <= s->last_fallible ||
+        s->uses[value].pinned || !dg_replaces_input(s->graph, store) || store->inputs[0] > value)
+        return false;
+    const usage *input = &s->uses[store->inputs[0]];
+    const place whole = {store->inputs[0], node->layout}, target = {store->inputs[0], store->view};
+    const place stored = {store->inputs[0], dg_node_at(s->graph, store->inputs[1])->layout};
+    if (input->num_stores != 1 || input->last_read > value || !coincide(&stored, &target) ||
+        !have_same_elements(&whole, &target))
+        return false;
+    for (int i = 0; i < node->num_inputs; i++) {
+        const place read = place_of(s, node->inputs[i]);
+        if (read.owner == whole.owner && !coincide(&read, &whole))
+            return false;
+    }
+    return true;
+}
+
 /* ---- Temporaries ---- */
 
 /* Nothing may need the first operand afterwards, the write itself included. */
@@ -182,6 +211,9 @@ static void find_home(const survey *s, dg_value value) {
             s->homes[value].owner = takes_over_temporary(s, value) ? owner : value;
         else if (!s->uses[value].pinned)
             settle_in_input(s, value);
+    } else if (s->uses[value].store && replaces_input(s, value)) {
+        s->homes[value].owner = dg_node_at(s->graph, s->uses[value].store)->inputs[0];
+        s->homes[s->uses[value].store].done = true;
     }
     usage *owners = &s->uses[s->homes[value].owner];
     owners->last_read = (dg_value)dg_max(owners->last_read, s->uses[value].last_use);
@@ -191,6 +223,7 @@ dg_status dg_find_homes(const dg_graph *graph, dg_home *homes, dg_error *error) 
     survey s = {.graph = graph, .homes = homes, .uses = dg_zeroed(graph->nodes.count, sizeof(usage))};
     if (!s.uses)
         return DG_OUT_OF_MEMORY(error);
+    s.last_fallible = dg_last_fallible(graph);
     find_uses(&s);
     for (dg_value value = 0; value < graph->nodes.count; value++)
         find_home(&s, value);

@@ -2,7 +2,9 @@
  *
  * Either gives a whole new tensor. For a key-value cache, that is a copy of the cache to change one row. Done
  * in place it needs none, but it then comes before steps that can fail, so the program keeps the elements
- * that it replaces and restores them if it stops early. */
+ * that it replaces and restores them if it stops early.
+ *
+ * An elementwise op that gives an input its new value works there too, if no step after it can fail. */
 #ifndef DG_PROGRAM_IN_PLACE_H
 #define DG_PROGRAM_IN_PLACE_H
 

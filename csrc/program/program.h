@@ -59,6 +59,7 @@ typedef struct {
     DG_LIST(dg_program_step) steps;
     DG_LIST(dg_kernel *) kernels; /* owned. Equal steps share one */
     int64_t run_length; /* the steps after these undo a run's writes into inputs, if it stops early */
+    int64_t stoppable;  /* the steps from this one on make writes that cannot be undone */
     DG_LIST(dg_operand) operands;
     DG_LIST(dg_program_output) outputs;
     int widest_step; /* in operands */

@@ -67,17 +67,14 @@ static void release_after(const dg_program *program, const dg_binding *binding, 
     }
 }
 
-/* `*last` is when it was last asked, or 0. Stores cannot be undone, so a run that has reached them goes on.
- */
-static bool is_told_to_stop(const dg_program *program, const dg_binding *binding, const dg_program_step *step,
-                            int64_t *last) {
+/* `*last` is when it was last asked, or 0. */
+static bool is_told_to_stop(const dg_binding *binding, int64_t *last) {
     enum { MILLISECONDS_BETWEEN_ASKING = 50 };
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
     const int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
     *last = *last ? *last : now;
-    if (now - *last < MILLISECONDS_BETWEEN_ASKING ||
-        dg_node_at(&program->graph, step->node)->op == DG_OP_STORE)
+    if (now - *last < MILLISECONDS_BETWEEN_ASKING)
         return false;
     *last = now;
     return binding->should_stop(binding->context);
@@ -93,7 +90,7 @@ static dg_status run_from(const dg_program *program, const dg_binding *binding, 
     const bool may_stop = binding->should_stop && dg_is_host(program->graph.backend);
     for (int64_t asked = 0; status == DG_OK && *next < end; *next += status == DG_OK) {
         const dg_program_step *step = &program->steps.items[*next];
-        if (may_stop && is_told_to_stop(program, binding, step, &asked))
+        if (may_stop && *next < program->stoppable && is_told_to_stop(binding, &asked))
             status = DG_CALLBACK;
         else if (!(capturing && step->only_uncaptured))
             status = run_step(program, binding, step, addresses, error);

@@ -381,6 +381,8 @@ for image, weight, groups, stride, padding, dilation, extra in [
     ((1, 4, 3, 3), (4, 2, 1, 1), 4, 3, 0, 1, 0),
     ((1, 300, 2, 2), (300, 70, 4, 4), 1, 1, 1, 1, 0),
     ((0, 3, 4, 4), (3, 2, 3, 3), 1, 2, 0, 1, 0),
+    ((101, 6, 3, 2), (6, 35, 3, 3), 2, 2, 1, 1, 1),
+    ((7, 19, 2, 3), (19, 1, 3, 3), 19, 1, 1, 1, 0),
 ]:
     options = {"groups": groups, "stride": stride, "padding": padding, "dilation": dilation}
     reference = partial(TF.conv_transpose2d, output_padding=extra, **options)

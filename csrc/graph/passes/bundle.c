@@ -11,7 +11,7 @@
 enum { MOST_ELEMENTS = 1 << 18 };
 
 typedef struct {
-    bool needs_own_buffer; /* an output, or a temporary that may be updated in place */
+    bool needs_own_buffer; /* an output, a temporary that may be updated in place, or an input's new value */
     bool is_held;
     dg_value value;  /* in the new graph, once it is not held */
     int64_t offset;  /* of a step's result in its bundle, in elements */
@@ -172,11 +172,14 @@ static bool add_or_hold(bundler *b, dg_value value) {
 
 /* Whatever is still held at the end is unused. */
 static bool add_all(bundler *b) {
+    const dg_value last_fallible = dg_last_fallible(b->from);
     for (dg_value value = 0; value < b->from->nodes.count; value++) {
         const dg_node *node = dg_node_at(b->from, value);
         b->nodes[value].bundle = DG_NO_VALUE;
         if (node->op == DG_OP_OUTPUT || node->op == DG_OP_UPDATE || node->op == DG_OP_PUT)
             b->nodes[dg_graph_root(b->from, node->inputs[0])].needs_own_buffer = true;
+        if (dg_replaces_input(b->from, node) && node->inputs[1] > last_fallible)
+            b->nodes[node->inputs[1]].needs_own_buffer = true;
     }
     for (dg_value value = 0; value < b->from->nodes.count; value++)
         if (!add_or_hold(b, value))

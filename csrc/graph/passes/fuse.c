@@ -20,7 +20,8 @@ typedef struct {
     dg_value next;
     dg_value head; /* the op that the chain is an epilogue of, or UNUSED */
     int links;
-    int inputs; /* an upper bound */
+    int inputs;     /* an upper bound */
+    bool is_stored; /* it may be computed in an input, which only a chain with no head can be */
 } member;
 
 static bool has_fitting_shape(const dg_graph *graph, const dg_node *node, const dg_layout *shape) {
@@ -35,7 +36,7 @@ static bool try_to_join(const dg_graph *graph, member *members, dg_value value) 
     if (last < 0 || !has_fitting_shape(graph, node, &dg_node_at(graph, last)->layout))
         return false;
     member *group = &members[last];
-    if ((dg_ops[node->op].flags & DG_EPILOGUE) && group->head == UNUSED) {
+    if ((dg_ops[node->op].flags & DG_EPILOGUE) && group->head == UNUSED && !group->is_stored) {
         group->head = value;
         return true;
     }
@@ -51,11 +52,15 @@ static bool try_to_join(const dg_graph *graph, member *members, dg_value value) 
 
 static void form_groups(const dg_graph *graph, member *members) {
     for (dg_value value = 0; value < graph->nodes.count; value++)
-        members[value] = (member){UNUSED, value, UNUSED, UNUSED, 1, dg_node_at(graph, value)->num_inputs};
+        members[value] =
+            (member){UNUSED, value, UNUSED, UNUSED, 1, dg_node_at(graph, value)->num_inputs, false};
+    const dg_value last_fallible = dg_last_fallible(graph);
     for (dg_value value = (dg_value)graph->nodes.count - 1; value >= 0; value--) {
         const dg_node *node = dg_node_at(graph, value);
         if (!try_to_join(graph, members, value))
             members[value].group = value;
+        if (dg_replaces_input(graph, node) && node->inputs[1] > last_fallible)
+            members[node->inputs[1]].is_stored = true;
         const dg_value offer = dg_is_elementwise(node->op) ? members[value].group : SHARED;
         for (int i = 0; i < node->num_inputs; i++) {
             dg_value *group = &members[node->inputs[i]].group;

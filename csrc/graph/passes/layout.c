@@ -10,6 +10,11 @@
 /* For each node of the new graph, whether its memory is already an output's. */
 typedef DG_LIST(bool) claims;
 
+typedef struct {
+    claims claimed;
+    dg_value *stores; /* for each node of the old graph, one that replaces an input with it, or 0 */
+} placer;
+
 static dg_value copy_as(dg_graph *graph, dg_value value, const dg_layout *layout) {
     return dg_graph_add(graph, &(dg_node){.op = DG_OP_CAST,
                                           .num_inputs = 1,
@@ -106,6 +111,11 @@ static dg_value place_computation(dg_graph *graph, dg_node *node) {
 
 static dg_value place_node(const dg_rewriter *rewriter, dg_node *node) {
     dg_graph *graph = rewriter->to;
+    placer *p = rewriter->context;
+    if (p->stores[rewriter->position]) {
+        node->layout = dg_ask_at_start(&dg_node_at(rewriter->from, p->stores[rewriter->position])->view);
+        return dg_graph_add(graph, node);
+    }
     switch (node->op) {
     case DG_OP_VIEW:
         return place_view(graph, node);
@@ -118,17 +128,36 @@ static dg_value place_node(const dg_rewriter *rewriter, dg_node *node) {
     case DG_OP_SNAPSHOT:
         return snapshot(graph, node->inputs[0]);
     case DG_OP_OUTPUT:
-        return place_output(graph, node, rewriter->context);
+        return place_output(graph, node, &p->claimed);
     default:
         return dg_ops[node->op].family == DG_FAMILY_STRUCTURE ? dg_graph_add(graph, node)
                                                               : place_computation(graph, node);
     }
 }
 
+/* A value that is to be computed where it is stored has to lie as it does there. */
+static void find_stores(const dg_graph *graph, dg_value *stores) {
+    const dg_value last_fallible = dg_last_fallible(graph);
+    for (dg_value value = last_fallible + 1; value < graph->nodes.count; value++) {
+        const dg_node *store = dg_node_at(graph, value);
+        if (!dg_replaces_input(graph, store))
+            continue;
+        dg_value stored = store->inputs[1];
+        if (dg_node_at(graph, stored)->op == DG_OP_SNAPSHOT)
+            stored = dg_node_at(graph, stored)->inputs[0];
+        if (stored > last_fallible && dg_is_elementwise(dg_node_at(graph, stored)->op))
+            stores[stored] = value;
+    }
+}
+
 dg_status dg_choose_layouts(dg_graph *graph, dg_error *error) {
-    claims claimed = {0};
-    const dg_status status = dg_rewrite(graph, place_node, &claimed, error);
-    free(claimed.items);
+    placer p = {.stores = dg_zeroed(graph->nodes.count, sizeof(dg_value))};
+    if (!p.stores)
+        return DG_OUT_OF_MEMORY(error);
+    find_stores(graph, p.stores);
+    const dg_status status = dg_rewrite(graph, place_node, &p, error);
+    free(p.claimed.items);
+    free(p.stores);
     graph->placed = status == DG_OK;
     return status;
 }

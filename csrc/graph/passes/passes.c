@@ -32,6 +32,28 @@ bool dg_is_literal(const dg_graph *graph, dg_value value, double *number) {
     return true;
 }
 
+static bool is_fallible(const dg_node *node) {
+    bool fails = node->op == DG_OP_CHECK || node->op == DG_OP_FOREIGN || dg_may_fail(node->op, &node->attrs);
+    for (int64_t i = 0; node->chain && i < (node->op == DG_OP_BUNDLE ? node->attrs.groups : 1); i++)
+        for (const dg_link *link = node->chain[i].links;
+             link < node->chain[i].links + node->chain[i].num_links; link++)
+            fails |= dg_may_fail(link->op, &(dg_attrs){.dtype = link->dtype});
+    return fails;
+}
+
+dg_value dg_last_fallible(const dg_graph *graph) {
+    dg_value value = (dg_value)graph->nodes.count - 1;
+    while (value >= 0 && !is_fallible(dg_node_at(graph, value)))
+        value--;
+    return value;
+}
+
+bool dg_replaces_input(const dg_graph *graph, const dg_node *node) {
+    return node->op == DG_OP_STORE &&
+           dg_ask_as_many(&node->view, &dg_node_at(graph, node->inputs[0])->layout) &&
+           dg_ask_is_dense(&node->view);
+}
+
 dg_graph dg_empty_like(const dg_graph *graph) {
     return (dg_graph){
         .backend = graph->backend, .placed = graph->placed, .has_hidden_writes = graph->has_hidden_writes};

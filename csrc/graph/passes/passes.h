@@ -34,6 +34,12 @@ bool dg_is_reshape(const dg_graph *graph, const dg_node *node);
 /* True of a constant with one element, and of its views. Sets `number` to that element. */
 bool dg_is_literal(const dg_graph *graph, dg_value value, double *number);
 
+/* The last node at which a run can stop: a check, a foreign step or an op that can fail. -1 if none. */
+dg_value dg_last_fallible(const dg_graph *graph);
+/* True of a store to all of its input. An elementwise op that comes after the last fallible node may then
+ * compute the value there, as an optimizer's updates do. */
+bool dg_replaces_input(const dg_graph *graph, const dg_node *node);
+
 /* ---- Rewriting it ---- */
 
 /* A graph with no nodes, to rebuild `graph` in. */

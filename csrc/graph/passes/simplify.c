@@ -8,8 +8,9 @@ enum { LOOK_BACK = 64 };
 
 /* A value is sliced if some view takes only part of it. It then lies in memory, whatever else reads it. */
 typedef struct {
-    int *uses;               /* by node of the old graph */
-    bool *was_sliced;        /* the same */
+    int *uses;        /* by node of the old graph */
+    bool *was_sliced; /* the same */
+    bool *is_stored;  /* the same: it is in a chain that gives an input its new value, and keeps its shape */
     DG_LIST(bool) is_sliced; /* by node of the new graph, up to the last that is */
 } usage;
 
@@ -111,11 +112,11 @@ static dg_value simplified(const dg_rewriter *rewriter, dg_node *node) {
     const dg_value passed = passed_operand(graph, node);
     if (passed != DG_NO_VALUE && dg_node_at(graph, passed)->layout.dtype == node->layout.dtype)
         return dg_graph_conform(graph, passed, &node->layout);
+    const usage *u = rewriter->context;
     const dg_value adjacent = adjacent_producer(rewriter, node);
-    for (int i = 0; i < node->num_inputs; i++) {
+    for (int i = 0; !u->is_stored[rewriter->position] && i < node->num_inputs; i++) {
         const dg_value operand = node->inputs[i];
-        if (!hides_producer(graph, rewriter->context, operand, &node->layout) ||
-            dg_graph_root(graph, operand) < adjacent)
+        if (!hides_producer(graph, u, operand, &node->layout) || dg_graph_root(graph, operand) < adjacent)
             continue;
         const dg_value moved = move_before_view(graph, node, operand);
         if (moved != DG_DROPPED)
@@ -140,16 +141,32 @@ static dg_value simplify_node(const dg_rewriter *rewriter, dg_node *node) {
     return value;
 }
 
-dg_status dg_simplify(dg_graph *graph, dg_error *error) {
-    usage u = {.uses = dg_count_uses(graph), .was_sliced = dg_zeroed(graph->nodes.count, sizeof(bool))};
-    for (dg_value value = 0; u.was_sliced && value < graph->nodes.count; value++) {
+static void find_usage(const dg_graph *graph, const usage *u) {
+    const dg_value last_fallible = dg_last_fallible(graph);
+    for (dg_value value = (dg_value)graph->nodes.count - 1; value >= 0; value--) {
         const dg_node *node = dg_node_at(graph, value);
         if (node->op == DG_OP_VIEW)
-            u.was_sliced[node->inputs[0]] |=
+            u->was_sliced[node->inputs[0]] |=
                 dg_ask_has_fewer(&node->view, &dg_node_at(graph, node->inputs[0])->layout);
+        if (dg_replaces_input(graph, node))
+            u->is_stored[node->inputs[1]] = true;
+        const bool is_snapshot = node->op == DG_OP_SNAPSHOT;
+        for (int i = 0;
+             u->is_stored[value] && (is_snapshot || dg_is_elementwise(node->op)) && i < node->num_inputs; i++)
+            u->is_stored[node->inputs[i]] |=
+                node->inputs[i] > last_fallible && (is_snapshot || u->uses[node->inputs[i]] == 1);
     }
-    const dg_status status =
-        u.uses && u.was_sliced ? dg_rewrite(graph, simplify_node, &u, error) : DG_OUT_OF_MEMORY(error);
+}
+
+dg_status dg_simplify(dg_graph *graph, dg_error *error) {
+    usage u = {.uses = dg_count_uses(graph),
+               .was_sliced = dg_zeroed(graph->nodes.count, sizeof(bool)),
+               .is_stored = dg_zeroed(graph->nodes.count, sizeof(bool))};
+    const bool is_ready = u.uses && u.was_sliced && u.is_stored;
+    if (is_ready)
+        find_usage(graph, &u);
+    const dg_status status = is_ready ? dg_rewrite(graph, simplify_node, &u, error) : DG_OUT_OF_MEMORY(error);
+    free(u.is_stored);
     free(u.uses);
     free(u.was_sliced);
     free(u.is_sliced.items);

@@ -6,6 +6,7 @@ from dsgraph._C import Tensor
 from dsgraph._torch.lowering import (
     activations,
     attention_in_training,
+    convolution_backward,
     convolutions,
     elementwise,
     images,
@@ -27,6 +28,7 @@ from dsgraph._torch.lowering.rules import DEVICE_DEPENDENT, RULES, SIZED, WITH_B
 __all__ = [
     "activations",
     "attention_in_training",
+    "convolution_backward",
     "convolutions",
     "elementwise",
     "images",

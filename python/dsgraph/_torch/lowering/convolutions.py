@@ -11,20 +11,20 @@ from dsgraph._torch.lowering.rules import rule
 from dsgraph.nn import functional as F
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
     output_padding: int = 0
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     is_transposed: bool
     groups: int
     widens: bool
 
 
-def _on_planes(x: Tensor, weight: Tensor, rows: _Axis, columns: _Axis, options: _Options) -> Tensor:
+def on_planes(x: Tensor, weight: Tensor, rows: Axis, columns: Axis, options: Options) -> Tensor:
     stride, padding, dilation, extra = zip(rows, columns, strict=True)
     return _C.apply(
         "conv_transpose2d" if options.is_transposed else "conv2d",
@@ -40,11 +40,11 @@ def _on_planes(x: Tensor, weight: Tensor, rows: _Axis, columns: _Axis, options: 
 
 
 def _sum_of_taps(
-    x: Tensor, weight: Tensor, taps: dict[int, slice], axes: list[_Axis], options: _Options
+    x: Tensor, weight: Tensor, taps: dict[int, slice], axes: list[Axis], options: Options
 ) -> Tensor:
     """Each tap along the depth meets a slice of the planes. `x` and the result are [N, D, H, W, C]."""
     parts = [
-        _on_planes(
+        on_planes(
             x[:, planes].flatten(0, 1).permute(0, 3, 1, 2), weight[:, :, tap], axes[1], axes[2], options
         )
         for tap, planes in taps.items()
@@ -57,7 +57,7 @@ def _with_more_planes(x: Tensor, before: int, after: int) -> Tensor:
     return F.pad(x, (0, 0, 0, 0, 0, 0, before, after)) if before or after else x
 
 
-def _through_depth(x: Tensor, weight: Tensor, axes: list[_Axis], options: _Options) -> Tensor:
+def _through_depth(x: Tensor, weight: Tensor, axes: list[Axis], options: Options) -> Tensor:
     stride, padding, dilation, _ = axes[0]
     x, size = _with_more_planes(x, padding, padding), weight.shape[2]
     reach = x.shape[1] - dilation * (size - 1)
@@ -65,7 +65,7 @@ def _through_depth(x: Tensor, weight: Tensor, axes: list[_Axis], options: _Optio
     return _sum_of_taps(x, weight, taps, axes, options)
 
 
-def _back_through_depth(x: Tensor, weight: Tensor, axes: list[_Axis], options: _Options) -> Tensor:
+def _back_through_depth(x: Tensor, weight: Tensor, axes: list[Axis], options: Options) -> Tensor:
     """Output plane `phase + stride * i` gets input plane `i + shift`, from each tap that has such a shift."""
     stride, padding, dilation, extra = axes[0]
     size = weight.shape[2]
@@ -83,9 +83,9 @@ def _back_through_depth(x: Tensor, weight: Tensor, axes: list[_Axis], options: _
     return _C.stack([phases.get(at, zeros) for at in range(stride)], 2).flatten(1, 2)[:, :depth]
 
 
-def _on_volumes(x: Tensor, weight: Tensor, axes: list[_Axis], options: _Options) -> Tensor:
-    if weight.shape[3:] == (1, 1) and axes[1] == axes[2] == _Axis():  # only the depth matters
-        result = _on_planes(x.flatten(3), weight.squeeze(4), axes[0], _Axis(), options)
+def _on_volumes(x: Tensor, weight: Tensor, axes: list[Axis], options: Options) -> Tensor:
+    if weight.shape[3:] == (1, 1) and axes[1] == axes[2] == Axis():  # only the depth matters
+        result = on_planes(x.flatten(3), weight.squeeze(4), axes[0], Axis(), options)
         return result.reshape(*result.shape[:3], *x.shape[3:])
     options = options._replace(widens=options.widens or (x.dtype in F._HALVES and weight.shape[2] > 1))
     way = _back_through_depth if options.is_transposed else _through_depth
@@ -107,13 +107,13 @@ def _convolution(
     on_gpu: bool,
 ) -> Tensor:
     settings = stride, padding, dilation, output_padding if transposed else [0]
-    axes = [_Axis(*(each[at % len(each)] for each in settings)) for at in range(weight.ndim - 2)]
+    axes = [Axis(*(each[at % len(each)] for each in settings)) for at in range(weight.ndim - 2)]
     rounds_first = on_gpu and groups != x.shape[1]  # torch adds the bias to cuDNN's rounded result
-    options = _Options(transposed, groups, x.dtype in F._HALVES and bias is not None and not rounds_first)
+    options = Options(transposed, groups, x.dtype in F._HALVES and bias is not None and not rounds_first)
     if len(axes) == 1:
-        result = _on_planes(x.unsqueeze(2), weight.unsqueeze(2), _Axis(), axes[0], options).squeeze(2)
+        result = on_planes(x.unsqueeze(2), weight.unsqueeze(2), Axis(), axes[0], options).squeeze(2)
     elif len(axes) == 2:
-        result = _on_planes(x, weight, axes[0], axes[1], options)
+        result = on_planes(x, weight, axes[0], axes[1], options)
     else:
         result = _on_volumes(x, weight, axes, options)
     result = result.to(x.dtype) if rounds_first else result

@@ -1,4 +1,4 @@
-"""The backward ops of convolution, pooling and resizing."""
+"""The backward ops of pooling and resizing."""
 
 from collections.abc import Sequence
 from typing import Any
