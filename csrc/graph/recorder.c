@@ -13,12 +13,14 @@ typedef struct {
     dg_value input;       /* a region's INPUT node */
     int64_t index;        /* and its attribute */
     dg_storage *symbolic; /* a reference to such a storage, which tells when no tensor is left over it */
+    int64_t first_store;  /* a later store has overwritten all of a region's that come before this one */
     bool carries;
     bool written;
     bool imported;
 } record;
 
 typedef struct {
+    int64_t region;
     dg_value input, value;
     dg_layout view;
 } pending_store;
@@ -337,9 +339,13 @@ static void write_tensor(dg_recorder *recorder, const dg_tensor *tensor, dg_valu
     recorder->graph.has_hidden_writes |=
         tensor->cut && (carries(recorder, value) || carries(recorder, memory->value));
     memory->written = true;
-    if (memory - recorder->records.items < recorder->num_regions)
-        defer_store(recorder, (pending_store){memory->input, value, layout});
-    if (!covers(memory, &layout)) {
+    const int64_t index = memory - recorder->records.items;
+    const bool is_whole = covers(memory, &layout);
+    if (index < recorder->num_regions) {
+        defer_store(recorder, (pending_store){index, memory->input, value, layout});
+        memory->first_store = is_whole ? recorder->stores.count - 1 : memory->first_store;
+    }
+    if (!is_whole) {
         dg_graph *graph = &recorder->graph;
         value = dg_graph_structure(graph, DG_OP_UPDATE, 0, in_memory_order(graph, memory), value, &layout);
         if (checked(recorder, value) == DG_NO_VALUE)
@@ -532,6 +538,11 @@ const dg_region *dg_recorded_regions(const dg_recorder *recorder) {
 
 bool dg_recorder_finish(dg_recorder *recorder, dg_graph *graph) {
     pending_store *stores = recorder->stores.items;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < recorder->stores.count; i++)
+        if (i >= recorder->records.items[stores[i].region].first_store)
+            stores[kept++] = stores[i];
+    recorder->stores.count = kept;
     for (int64_t i = 0; is_live(recorder) && i < recorder->stores.count; i++)
         stores[i].value =
             dg_graph_structure(&recorder->graph, DG_OP_SNAPSHOT, 0, stores[i].value, DG_NO_VALUE, NULL);

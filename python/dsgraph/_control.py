@@ -26,6 +26,8 @@ class Stats:
     """The steps in them that torch runs."""
     templates: int = 0
     """How many are kept now. Each serves many sizes, with programs that count only towards `bytes`."""
+    backward: "Stats | None" = None
+    """The same for the backward passes of a differentiable wrapper of torch's, once it has had one."""
 
 
 def graph_submodules(model: _M, **options: Any) -> _M:
@@ -52,9 +54,18 @@ def wrappers_of(graphed: object) -> dict[str, Wrapper]:
     )
 
 
+def backward_wrappers_of(graphed: object) -> dict[str, Wrapper]:
+    wrappers = wrappers_of(graphed).items()
+    return {f"{name or each.name} (backward)": each.backward for name, each in wrappers if each.backward}
+
+
 def stats(graphed: object) -> Stats:
     """What a wrapper has done so far, and what it holds. For a model, the sums over its modules."""
-    wrappers = wrappers_of(graphed).values()
+    backward = [each for each in backward_wrappers_of(graphed).values() if each.clock]
+    return _stats_of(list(wrappers_of(graphed).values()), _stats_of(backward, None) if backward else None)
+
+
+def _stats_of(wrappers: list[Wrapper], backward: Stats | None) -> Stats:
     programs = [replay.program for wrapper in wrappers for replay in wrapper.kept_replays()]
     instances = [replay.program for wrapper in wrappers for replay in wrapper.kept_instances()]
     arena_bytes = sum(size for wrapper in wrappers for _, size in wrapper.arenas.idle())
@@ -66,12 +77,13 @@ def stats(graphed: object) -> Stats:
         bytes=arena_bytes + sum(program.own_bytes() for program in (*programs, *instances)),
         foreign_ops=sum(program.num_foreign for program in programs),
         templates=sum(len(wrapper.kept_templates()) for wrapper in wrappers),
+        backward=backward,
     )
 
 
 def reset(graphed: object) -> None:
     """Forget every program and decline, free their memory, and set the counts to zero."""
-    wrappers = wrappers_of(graphed).values()
+    wrappers = [*backward_wrappers_of(graphed).values(), *wrappers_of(graphed).values()]
     on_gpu = any(wrapper.has_gpu_arena() for wrapper in wrappers)
     for wrapper in wrappers:
         wrapper.reset()

@@ -103,7 +103,14 @@ def attention(op, result, query, key, value, dropout, causal, **options):
     return hidden @ spoilt > 0
 
 
+def slope_at_nan(op, result, gradient, x, *_):
+    """Torch's vector loop and its scalar one take different branches there."""
+    return x.isnan()
+
+
 KNOWN_DIFFERENCES = {
+    "hardtanh_backward": slope_at_nan,
+    "hardswish_backward": slope_at_nan,
     "native_batch_norm": _follows(batch_norm),
     "var_mean": plain_mean,
     "std_mean": plain_mean,

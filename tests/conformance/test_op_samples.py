@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from differential import OWN_KERNELS, REPLAYED, WITH_FOREIGN
+from gradients import BOTH_REPLAYED
 
 
 def test_op_db(request):
@@ -25,6 +26,19 @@ def test_op_db(request):
     print({outcome: f"{each:.1%}" for outcome, each in share.items()})
     assert sum(share.values()) >= 0.9, totals
     assert share[OWN_KERNELS] >= 0.27 and share[WITH_FOREIGN] <= 0.5, totals
+
+
+def test_op_db_gradients(request):
+    program = [sys.executable, Path(__file__).with_name("op_gradients.py")]
+    done = subprocess.run(
+        program + ["--long"] * request.config.getoption("--long"), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    outcomes, failures = json.loads(done.stdout.splitlines()[-1]).values()
+    assert not failures, "\n".join(failures)
+    totals = {outcome: sum(ops.values()) for outcome, ops in outcomes.items()}
+    print(totals)
+    assert totals[BOTH_REPLAYED] >= 0.9 * (sum(totals.values()) - totals["rejected by eager"]), totals
 
 
 @pytest.mark.cuda

@@ -5,12 +5,14 @@ import random
 
 import pytest
 import torch
+from backward_cases import GRADIENTS
 from differential import REPLAYED, assert_within, replay
+from gradients import BOTH_REPLAYED, differentiate
 from known_differences import KNOWN_DIFFERENCES
 from rule_cases import CASES, SUMMING, Operand
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from dsgraph._torch.lowering.rules import RULES
+from dsgraph._torch.lowering.rules import RULES, WITH_BACKWARD
 from dsgraph._torch.recorder import TorchRecorder
 
 GPU_ONLY = {"cudnn_batch_norm.default", "_thnn_fused_gru_cell.default", "_fused_rms_norm.default"}
@@ -20,6 +22,10 @@ WHOLE_LAYERS = {
     "_transformer_encoder_layer_fwd.default",
 }  # fmt: skip
 """Covered by tests/graphed/test_layers.py."""
+OPTIMIZERS = {
+    f"_fused_{name}_.{form}" for name in ("sgd", "adam", "adamw") for form in ("default", "tensor_lr")
+}
+"""Covered by tests/training/test_whole_steps.py."""
 ELEMENT_TOLERANCES = {
     torch.float64: (1e-12, 1e-12),
     torch.float32: (1.3e-6, 1e-5),
@@ -76,7 +82,8 @@ def known_difference(name, op, lowered):
 
 
 def test_every_rule_has_cases():
-    assert set(CASES) == set(RULES) - GPU_ONLY - WHOLE_LAYERS
+    assert set(CASES) | set(GRADIENTS) == set(RULES) - GPU_ONLY - WHOLE_LAYERS - OPTIMIZERS
+    assert set(WITH_BACKWARD) - GPU_ONLY <= set(GRADIENTS)
 
 
 @pytest.fixture
@@ -116,4 +123,38 @@ def test_rule(name, request, lowered):
         if reached == wanted:
             break
     assert not failures, "\n".join(failures)
+    assert reached >= wanted // 2, "too few cases reached the rule"
+
+
+def compare_gradients(dtype, actual, expected):
+    """`dtype` is the input's, to which torch rounds even the gradient of a float32 weight."""
+    assert actual.dtype is expected.dtype
+    scale = max([1, *expected.double().nan_to_num(0, 0, 0).abs().flatten().tolist()])
+    assert_within(actual, expected, 0, SUM_TOLERANCES[dtype] * scale)
+
+
+@pytest.mark.parametrize("name", sorted(GRADIENTS))
+def test_rule_with_gradients(name, request, lowered):
+    wanted, reached = 200 if request.config.getoption("--long") else 12, 0
+    for seed in range(wanted * 10):
+        random.seed(f"{name} {seed}")
+        torch.default_generator.manual_seed(seed)
+        function, *operands = GRADIENTS[name]()
+        lowered.clear()
+        values = [filled((tuple(operands), {}), ["plain"] * len(operands)) for _ in range(2)]
+        try:
+            outcome = differentiate(
+                function,
+                *values,
+                functools.partial(compare_gradients, operands[0].dtype),
+                [random.random() < 0.8 for _ in operands],
+            )
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {operands}: {error}") from None
+        assert outcome in (None, BOTH_REPLAYED) or not all(
+            x.numel() for x in tree_leaves(values) if x is not None
+        )
+        reached += outcome == BOTH_REPLAYED and name in lowered
+        if reached == wanted:
+            break
     assert reached >= wanted // 2, "too few cases reached the rule"

@@ -4,6 +4,7 @@ Like objects.py, this runs none of the user's code.
 """
 
 import enum
+import functools
 import types
 from collections import deque
 from collections.abc import Container, Iterator
@@ -51,6 +52,8 @@ def part_path(pattern: str, key: object) -> str:
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if type(value) is types.FunctionType:
         yield from names_in(value).items()
+    elif type(value) is functools.partial:
+        yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif type(value) is _C.Graphed:
         yield path, _C.wrapper_of(value)[0].target  # type: ignore[attr-defined]
     elif not is_a(value, (dict, set, frozenset)):  # a dict is a holder, and a set's items have no path

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from dsgraph import _C
 from dsgraph._base.errors import ADVICE
-from dsgraph._control import stats, wrappers_of
+from dsgraph._control import backward_wrappers_of, stats, wrappers_of
 from dsgraph._explain.drawing import drawing_of
 from dsgraph._explain.programs import Kept, Step, kept_by
 from dsgraph._wrapper.journal import listed, printable
@@ -94,7 +94,8 @@ class Report:
     """Every step of every recorded program, in order, and then those that the profile ran of templates'."""
 
     def __init__(self, graphed: object) -> None:
-        wrappers = wrappers_of(graphed)
+        forward = wrappers_of(graphed)
+        wrappers = forward | backward_wrappers_of(graphed)
         self._name = next(iter(wrappers.values())).name
         self._stats = stats(graphed)
         self._kept = kept_by(wrappers)
@@ -114,7 +115,7 @@ class Report:
             for cause in list(wrapper.templates.obstacles)
         ]
         self._eager_causes = sum(
-            (Counter(dict(each.eager_causes)) for each in wrappers.values()), Counter[str]()
+            (Counter(dict(each.eager_causes)) for each in forward.values()), Counter[str]()
         )
         self._eager_causes["resting"] = self._stats.eager_calls - self._eager_causes.total()
         self._foreign_ops = Counter(
@@ -133,6 +134,11 @@ class Report:
             f"{self._name}: captures {counts.captures}, replays {counts.replays}, "
             f"eager calls {counts.eager_calls}; programs {counts.programs}, in {megabytes(counts.bytes)}"
         )
+        if back := counts.backward:
+            yield (
+                f"Backward passes: captures {back.captures}, replays {back.replays}, "
+                f"eager calls {back.eager_calls}; programs {back.programs}, in {megabytes(back.bytes)}"
+            )
         if counts.eager_calls:
             causes = (+self._eager_causes).most_common()
             yield f"Eager calls: {', '.join(f'{count} {cause}' for cause, count in causes)}"

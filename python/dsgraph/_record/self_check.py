@@ -38,12 +38,16 @@ def _sample(library: TensorLibrary, tensor: Any, shown: tuple[Any, Any, int]) ->
     return values.astype(np.result_type(values, np.float64))
 
 
-def _agree(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
-    sizes = np.abs(wanted[np.isfinite(wanted)])
+def _typical(values: np.ndarray) -> float:
+    sizes = np.abs(values[np.isfinite(values)])
     with np.errstate(all="ignore"):
-        typical = float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
+        return float(np.nan_to_num(sizes.mean())) if sizes.size else 0.0
+
+
+def _agree(got: np.ndarray, wanted: np.ndarray, tolerance: float, floor: float) -> bool:
+    with np.errstate(all="ignore"):
         close = np.isclose(
-            got, wanted, rtol=tolerance, atol=tolerance * max(typical, _NOISE_FLOOR), equal_nan=True
+            got, wanted, rtol=tolerance, atol=tolerance * max(_typical(wanted), floor), equal_nan=True
         )
     return bool(np.count_nonzero(~close) <= _SHARE_THAT_MAY_DIFFER * close.size)
 
@@ -55,7 +59,10 @@ def check_outputs(
     arenas: _C.Arenas,
     recipe: Recipe,
     recording: _C.Recording,
+    *,
+    are_gradients: bool,
 ) -> None:
+    """Some gradients, such as a bias's before a norm, are only rounding errors of the others' size."""
     try:
         outputs = replay.trial(state, call, arenas)
     except (CaptureError, EagerWarning):  # about a failed capture
@@ -75,12 +82,14 @@ def check_outputs(
     floats = [dtype for dtype in _C.DTYPES if dtype.is_floating_point and recording.rounded_to(dtype)]
     floats += [_C.bfloat16] * recording.rounded_to(_C.int8)  # quantising keeps as many bits
     coarsest = max(map(_tolerance_of, floats), default=0.0)
+    samples = (_sample(tracker.library, *rest) for tracker, *rest in recipe.outputs if are_gradients)
+    floor = _NOISE_FLOOR * max([1.0, *map(_typical, samples)])
     for position, (output, (tracker, tensor, shown)) in enumerate(zip(outputs, recipe.outputs, strict=True)):
         if position in recipe.unchecked_outputs:
             continue
         got, wanted = (_sample(tracker.library, whole, shown) for whole in (output, tensor))
         own = _tolerance_of(tensor.dtype)
-        if not _agree(got, wanted, max(own, coarsest) if own else 0.0):
+        if not _agree(got, wanted, max(own, coarsest) if own else 0.0, floor):
             raise Decline(
                 "self-check", f"output {position} of its program differs from eager's on the recorded inputs"
             )

@@ -45,9 +45,10 @@ class Session:
         differentiable: bool,
         is_retry: bool,
         is_fragment: bool,
+        is_backward: bool,
     ) -> None:
         """Unless it `lowers` them, all of torch's ops become foreign steps. A fragment is part of a model."""
-        self._is_fragment = is_fragment
+        self._is_fragment, self._is_backward = is_fragment, is_backward
         self._state, self._call = state, call
         self.regions = Regions(state, call)
         self._keeps_grad = differentiable and _C.grad_mode()
@@ -76,14 +77,14 @@ class Session:
         """Comes before a call of torch's that may use gradients. The `runner` serves its backward passes."""
         self._training = self._torch.follow_training(self._call, runner) if self._torch else None
 
-    def hand_over(self) -> None:
+    def take_over(self) -> None:
         """The call will be replayed."""
         if self._training:
-            self._training.hand_over()
+            self._training.take_over()
 
     def close(self) -> None:
         if self._training:
-            self._training.slots.give_back()
+            self._training.close()
 
     def run(
         self,
@@ -289,7 +290,15 @@ class Session:
         steps = self._torch.foreign_steps if self._torch else []
         sets_grads = self._training is not None and self._training.grads.changed()
         if not (any(self._recording.written()) or sets_grads or any(step.has_effects for step in steps)):
-            check_outputs(replay, self._state, self._call, self._arenas, self.recipe, self._recording)
+            check_outputs(
+                replay,
+                self._state,
+                self._call,
+                self._arenas,
+                self.recipe,
+                self._recording,
+                are_gradients=self._is_backward,
+            )
 
     # ---- For a template ----
 

@@ -35,7 +35,7 @@ _CAPTURABLE = frozenset(
     max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward
     embedding_dense_backward upsample_nearest2d_backward upsample_bilinear2d_backward elu_backward
     _scaled_dot_product_flash_attention_backward softplus_backward glu_backward slice_backward
-    nll_loss2d_forward nll_loss2d_backward""".split()
+    nll_loss2d_forward nll_loss2d_backward _scaled_dot_product_cudnn_attention_backward""".split()
 )
 """With the pointwise ones, the ops known only to queue kernels. Trying the others is not an option, because a
 failed capture can damage torch's allocator."""
@@ -54,7 +54,7 @@ def is_capturable(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result:
     return (
         all(tensor.is_cuda for tensor in tensors_in((args, kwargs, result)))
         and not any(isinstance(leaf, torch.Generator) for leaf in leaves((args, kwargs)))
-        and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+        and all(isinstance(leaf, torch.Tensor | None) for leaf in leaves(result))
     )
 
 

@@ -28,6 +28,16 @@ _REFUSAL = re.compile(
 _PLAIN = (torch.Tensor, type(None), bool, int, float, str)
 
 
+def in_grad_mode(enabled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It avoids `torch.no_grad()` and its kin, which Ctrl-C can leave switched on."""
+    switch, had_grad = private.set_grad_enabled or torch.set_grad_enabled, torch.is_grad_enabled()
+    try:
+        switch(enabled)
+        return function(*args, **kwargs)
+    finally:
+        switch(had_grad)
+
+
 def _names_in(state: _C.Snapshot) -> set[str]:
     """Gives the names in the target's own code, and the names of the decorators that it holds."""
     objects = state.objects()

@@ -157,6 +157,8 @@ class FunctionMode(OwnFunctionMode):
             self._note_host_reads([x for x in tensors_in((args[1:], kwargs)) if not x.is_floating_point()])
 
     def _after(self, name: str, given: Any, result: Any) -> None:
+        if name == "detach":
+            self._recorder.note_detached(result)
         with private.no_dispatch_modes():
             if name in _READ_SIZES:  # all that they can have written unseen comes from those sizes
                 self._recorder.tensors.check_not_filled(tensors_in(result), are_constant=True)

@@ -38,11 +38,11 @@ from dsgraph._torch.foreign import ForeignStep, dense_strides
 from dsgraph._torch.library import DTYPES, OPAQUE, TORCH, has_memory, is_pinned
 from dsgraph._torch.modes import FunctionMode, watching
 from dsgraph._torch.schema import Op, describe, tensors_in
-from dsgraph._torch.shadows import Shadows
+from dsgraph._torch.shadows import PLAIN_TYPES, Shadows
 from dsgraph._torch.support import modules_in, optimizers_in
 from dsgraph._torch.templates.log import Log
 from dsgraph._torch.training.backward import Runner
-from dsgraph._torch.training.call import TrainingCall, Writer
+from dsgraph._torch.training.call import Tensors, TrainingCall, Writer
 
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -124,6 +124,8 @@ class TorchRecorder:
         self.log: Log | None = None
         self.training: TrainingCall | None = None
         self._optimizer_state: set[int] = set()
+        self._detached = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._own_leaves = weakref.WeakValueDictionary[int, torch.Tensor]()
 
     def follow_training(self, call: _C.Snapshot, runner: Runner | None) -> TrainingCall:
         """Comes before a call that may use gradients. With a `runner`, its results may have histories."""
@@ -133,7 +135,8 @@ class TorchRecorder:
             for value in leaves(list(dict.values(optimizer.state)))
         }
         self.tensors.may_return_histories = runner is not None
-        self.training = TrainingCall(self.tensors.callers_tensors(), runner)
+        callers = {id(x): x for each in (call, self._state) for x in each.objects() if type(x) in PLAIN_TYPES}
+        self.training = TrainingCall(list(callers.values()), runner)
         return self.training
 
     def start_log(self, regions: Regions) -> None:
@@ -151,20 +154,27 @@ class TorchRecorder:
     def note_backward(self, outputs: Any, accumulates: bool) -> None:
         assert self.training
         dispatch.unseen(
-            functools.partial(self.training.note_backward, accumulates=accumulates), outputs, self.has_made
+            functools.partial(self.training.note_backward, accumulates=accumulates), outputs, self._is_own
         )
 
     def write_training(self, recipe: Writer) -> None:
         assert self.training
         self.training.check()
-        self.training.write(recipe, self.has_made, self._is_constant)
+        self.training.write(
+            recipe, Tensors(self._is_own, lambda x: x.numel() > 0 and not self.has_made(x), self._is_constant)
+        )
         for ask, leaf in self.training.grads.conditions():
             self._require(ask, True, leaf)
 
     def _is_constant(self, tensor: torch.Tensor) -> bool:
         """In a template it might not be."""
         is_own = not self.log and self.has_made(tensor) and tensor.is_contiguous()
-        return is_own and self._recording.from_literals(self.tensors.of(tensor))
+        if is_constant := is_own and self._recording.from_literals(self.tensors.of(tensor)):
+            self.tensors.excuse([tensor])
+        return is_constant
+
+    def _is_own(self, tensor: torch.Tensor) -> bool:
+        return self.has_made(tensor) or self._own_leaves.get(id(tensor)) is tensor
 
     def would_wait_for(self, value: object, is_wanted: Callable[[torch.Tensor], bool]) -> bool:
         """Whether it is a wanted tensor on a GPU, which a replay would have to check if the host read it."""
@@ -204,13 +214,19 @@ class TorchRecorder:
         """Declines a use of an attribute that could go another way on a later call, or has to be redone."""
         if attribute == "requires_grad" and not assigns:
             return self._note_requires_grad(tensor)
-        if attribute == "grad" and self.training and not self.tensors.is_fresh(tensor):
-            return self.training.grads.note_use(tensor)
+        if attribute == "grad" and self.training:
+            return None if self._is_own(tensor) else self.training.grads.note_use(tensor)
+        if attribute == "requires_grad" and self.training and self._detached.get(id(tensor)) is tensor:
+            self._own_leaves[id(tensor)] = tensor
+            return None
         if attribute == "requires_grad" and not self.tensors.is_fresh(tensor):
             raise Decline("state", "it sets requires_grad on an argument or a weight, or on a view of one")
         if not self.tensors.is_fresh(tensor):
             raise Decline("state", f"it uses the {attribute} attribute of an argument or a weight")
         return None
+
+    def note_detached(self, tensor: torch.Tensor) -> None:
+        self._detached[id(tensor)] = tensor
 
     def _note_requires_grad(self, tensor: torch.Tensor) -> None:
         """An argument's is in the key. In grad mode, that of a computed tensor follows from the weights'."""

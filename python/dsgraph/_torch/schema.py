@@ -46,6 +46,11 @@ class Op:
         return self.base_name in _GPU_ATTENTION and not self.has_backward
 
     @property
+    def gives_lengths(self) -> bool:
+        """Whether its results 4 and 5, which autograd saves, are the numbers of queries and of keys."""
+        return self.has_backward and self.base_name in _GPU_ATTENTION and "efficient" not in self.base_name
+
+    @property
     def is_for_each(self) -> bool:
         """Whether it stands for one op on each tensor of a list."""
         return self.name.startswith("_foreach_") and self.has_kernel("CompositeExplicitAutograd")
@@ -86,6 +91,8 @@ class Op:
         """
         if collectives.is_blocking(self, args, kwargs):
             return collectives.wait(result)
+        if self.gives_lengths:
+            return *result[:4], None, None, *result[6:]
         return result[0] if self.is_gpu_attention else result
 
     @staticmethod

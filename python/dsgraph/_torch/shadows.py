@@ -18,6 +18,7 @@ from dsgraph._torch import private
 from dsgraph._torch.library import DTYPES, TORCH, has_memory, to_dlpack
 from dsgraph._torch.unseen import Blanks
 
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 Reinterpret = Callable[[_C.Tensor, torch.Tensor], _C.Tensor]
 """Takes the shadow of a tensor's storage, and gives one with the same bytes in that tensor's dtype."""
 
@@ -32,7 +33,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _check_supported(tensor: torch.Tensor) -> None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN_TYPES:
         raise Decline("unsupported", f"it uses a {type(tensor).__name__}, a subclass of torch.Tensor")
     if not (tensor.is_cpu or (tensor.is_cuda and torch.version.cuda)):
         raise Decline("unsupported", f"it uses a tensor on {tensor.device}, which is no CPU or NVIDIA GPU")
@@ -103,7 +104,7 @@ class Shadows:
 
     def callers_tensors(self) -> list[torch.Tensor]:
         members = (member for region in self._regions.all for member in region.members)
-        return list({id(x.tensor): x.tensor for x in members if isinstance(x.tensor, torch.Tensor)}.values())
+        return [member.tensor for member in members if isinstance(member.tensor, torch.Tensor)]
 
     def stays_in_place(self, tensor: torch.Tensor) -> bool:
         """Whether a program would read it in the caller's own memory, at this point."""
@@ -227,7 +228,7 @@ class Shadows:
     def recorded(self, tensor: torch.Tensor) -> _C.Tensor:
         if type(tensor) is not torch.Tensor or not (tensor.is_leaf or self.may_return_histories):
             raise Decline("result", "it returns a new tensor that is of a subclass or has a grad_fn")
-        if tensor.is_leaf and tensor.requires_grad and self.is_fresh(tensor):
+        if tensor.is_leaf and tensor.requires_grad and (self.may_return_histories or self.is_fresh(tensor)):
             raise Decline("result", "it returns a new tensor that requires grad")
         if (
             self.is_fresh(tensor)

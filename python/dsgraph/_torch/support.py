@@ -15,7 +15,7 @@ from dsgraph._base.errors import Decline
 from dsgraph._base.objects import is_a
 from dsgraph._base.regions import Regions
 from dsgraph._torch import fine_tuning, private
-from dsgraph._torch.grad_mode import GradModeCalls, is_autograds_refusal, is_dropping
+from dsgraph._torch.grad_mode import GradModeCalls, in_grad_mode, is_autograds_refusal, is_dropping
 from dsgraph._torch.library import TORCH
 
 if TYPE_CHECKING:
@@ -104,13 +104,7 @@ class TorchSupport:
     def without_grad(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Calls it with grad mode off. It avoids `torch.no_grad()`, which Ctrl-C can leave switched on."""
-        has_grad = torch.is_grad_enabled()
-        try:
-            self.set_grad_mode(False)
-            return function(*args, **kwargs)
-        finally:
-            self.set_grad_mode(has_grad)
+        return in_grad_mode(False, function, *args, **kwargs)
 
     def grad_mode_calls(self, state: _C.Snapshot) -> GradModeCalls | None:
         """Without one, inference runs under no-grad."""

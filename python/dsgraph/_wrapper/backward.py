@@ -11,7 +11,8 @@ _running = threading.local()
 
 
 class BackwardTarget:
-    def __init__(self, *, is_quiet: bool) -> None:
+    def __init__(self, name: str, *, is_quiet: bool) -> None:
+        self.name = name
         self.is_quiet = is_quiet
         """Whether a decline is only noted."""
         self.weights: list[Any] = []

@@ -47,6 +47,8 @@ class Wrapper(_C.Cache):
         # Not getattr on a module, which may still be empty while it is being unpickled.
         is_named = issubclass(type(target), type | FunctionType | MethodType | BuiltinFunctionType)
         self.name = str(getattr(target, "__qualname__", "a method") if is_named else type(target).__name__)
+        self._is_backward = type(target) is BackwardTarget
+        self.name = f"the backward pass of {target.name}" if self._is_backward else self.name
         self.options = options
         self._locks: dict[int, threading.RLock] = {}
         self.reset()
@@ -156,7 +158,7 @@ class Wrapper(_C.Cache):
     def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
         """C calls this for every call that it did not replay. Subclasses override `_serve`."""
         serve: Callable[..., Any] = self._serve
-        if type(self.target) is BackwardTarget and (torch := torch_support()):
+        if self._is_backward and (torch := torch_support()):
             serve = functools.partial(torch.in_own_pass, serve)
         if self.options.winograd:
             return serve(why, method, args, kwargs)
@@ -235,6 +237,7 @@ class Wrapper(_C.Cache):
                 differentiable=self.options.differentiable,
                 is_retry=is_retry,
                 is_fragment=not self.is_root,
+                is_backward=self._is_backward,
             )
             if self._may_train(state, call) and _has_torchs_tensors(state, call):
                 session.follow_training(
@@ -272,7 +275,7 @@ class Wrapper(_C.Cache):
     def _set_terms_of_rest(self, state: _C.Snapshot, call: _C.Snapshot, reason: str | None) -> None:
         options, torch = self.options, torch_support()
         is_plain = not (options.differentiable or self._inference.needs_no_grad)
-        may_rest = options.winograd and is_plain and type(self.target) is not BackwardTarget
+        may_rest = options.winograd and is_plain and not self._is_backward
         patience = self._patience(state, call, reason) if may_rest else 0
         keeps_changing = reason != "grad" and (reason == "state" or self.drops.has_warned)
         grad_mode = torch.grad_mode if torch and self.is_root else bool  # a child may rest in either
@@ -355,18 +358,13 @@ class Wrapper(_C.Cache):
     def _runner_for(self, state: _C.Snapshot) -> Runner:
         with self._lock:
             if self.backward is None or self._runner is None:
-                target = BackwardTarget(is_quiet=self._expects("grad"))
+                target = BackwardTarget(self.name, is_quiet=self._expects("grad"))
                 self.backward = Wrapper(
                     target, dataclasses.replace(self.options, methods=(), differentiable=False)
                 )
-                self.backward.rename(f"the backward pass of {self.name}")
                 self._runner = Runner(_C.graphed_method(target, None, self.backward))
             self.backward.target.weights = [tensor for tensor, *_ in state.tensors()]
             return self._runner
-
-    def rename(self, name: str) -> None:
-        self.name = name
-        self.reset()
 
     def _as_inference(self, invocation: Invocation) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         if self._keeps_histories(invocation.state, invocation.call):
@@ -443,7 +441,7 @@ class Wrapper(_C.Cache):
                     raise unseen_argument(call.sealed()[0])
                 seconds = time.perf_counter() - start
                 entry = Entry(signature, seconds, session.foreign_ops(), session.regions.sources())
-                session.hand_over()
+                session.take_over()
                 self._keep(state, call.key(), replay, mismatched, entry)
                 captured = True
                 self._set_terms_of_rest(state, call, None)
@@ -563,7 +561,7 @@ class Wrapper(_C.Cache):
 
     def _expects(self, reason: str) -> bool:
         """Whether such a decline is only noted."""
-        return type(self.target) is BackwardTarget and self.target.is_quiet and reason not in UNEXPECTED
+        return self._is_backward and self.target.is_quiet and reason not in UNEXPECTED
 
     def report(self, decline: Decline | Verdict, *, may_raise: bool = True) -> None:
         reason, cause, place = decline.reason, decline.cause, decline.place

@@ -1,6 +1,5 @@
 #include "job.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -135,9 +134,7 @@ static at::Generator generator_at(CUcontext context, const at::PhiloxCudaState &
         return state.captured_ ? *static_cast<uint64_t *>(readable(context, word.ptr, sizeof word.val))
                                : word.val;
     };
-    const uint64_t mixed = c10::hash_combine(read(state.seed_) * 0x9E3779B97F4A7C15,
-                                             read(state.offset_) + state.offset_intragraph_);
-    return at::detail::createCPUGenerator(mixed ^ (mixed >> 32)); // it uses only the low half
+    return generator_for(read(state.seed_), read(state.offset_) + state.offset_intragraph_);
 }
 
 // ---- Jobs ----

@@ -1,6 +1,7 @@
 #include "stand_ins.h"
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/ConvUtils.h>
 
 #include <iterator>
@@ -44,6 +45,23 @@ static Stack convolution_results(const Call &call) {
     return {at::empty(shape, x.options(), at::native::cudnn_conv_suggest_memory_format(x, weight))};
 }
 
+static Stack convolution_backward_values(const Call &call) {
+    const auto [input, weight, bias] = at::convolution_backward(
+        call.tensor("grad_output"), call.tensor("input"), call.tensor("weight"), std::nullopt,
+        sizes(call, "stride"), sizes(call, "padding"), sizes(call, "dilation"), call["transposed"].toBool(),
+        sizes(call, "output_padding"), call["groups"].toInt(), {true, true, false});
+    return {input, weight, call.tensor("grad_output").transpose(0, 1).flatten(1).sum(1)};
+}
+
+static Stack convolution_backward_results(const Call &call) {
+    const Tensor x = call.tensor("input"), weight = call.tensor("weight");
+    const auto format = at::native::cudnn_conv_suggest_memory_format(x, weight);
+    const auto wanted = call["output_mask"].toBoolList();
+    return {wanted[0] ? at::empty_like(x, format) : Tensor(),
+            wanted[1] ? at::empty_like(weight, format) : Tensor(),
+            wanted[2] ? x.new_empty({call.tensor("grad_output").size(1)}) : Tensor()};
+}
+
 // ---- Batch norm ----
 
 // Unlike the CPU's kernel, CUDA's gives the statistics in evaluation too.
@@ -83,6 +101,11 @@ static Stack cudnn_batch_norm_backward_values(const Call &call) {
     return {input, weight, bias};
 }
 
+static Stack cudnn_batch_norm_backward_results(const Call &call) {
+    const Tensor x = call.tensor("input"), weight = call.tensor("weight");
+    return {at::empty_like(x, x.suggest_memory_format()), at::empty_like(weight), at::empty_like(weight)};
+}
+
 // ---- Sampling ----
 
 static Stack grid_sampler_values(const Call &call) {
@@ -96,44 +119,96 @@ static Stack grid_sampler_results(const Call &call) {
 
 // ---- Dropout ----
 
-static Tensor kept(const Tensor &like, double rate, const Call &call) {
-    return at::empty_like(like, at::kBool).bernoulli_(1 - rate, call.generator);
+at::Generator generator_for(uint64_t seed, uint64_t offset) {
+    const uint64_t mixed = c10::hash_combine(seed * 0x9E3779B97F4A7C15, offset);
+    return at::detail::createCPUGenerator(mixed ^ (mixed >> 32)); // it uses only the low half
+}
+
+static Tensor kept(const Tensor &like, double rate, const std::optional<at::Generator> &generator) {
+    return at::empty_like(like, at::kBool).bernoulli_(1 - rate, generator);
 }
 
 static Stack dropout_values(const Call &call) {
     const Tensor x = call.tensor("input");
     const double rate = call["p"].toDouble();
-    const Tensor mask = kept(x, rate, call);
+    const Tensor mask = kept(x, rate, call.generator);
     return {x * mask * (1 / (1 - rate)), mask};
 }
 
 // ---- Attention ----
 
-// The result, and the logarithm of each query's sum of weights. Flash attention aligns a causal mask with the
-// last key, and the others with the first.
-static std::pair<Tensor, Tensor> attend(const Call &call, bool is_flash) {
-    TORCH_CHECK(!call["return_debug_mask"].toOptional<bool>().value_or(false), "there is no debug mask");
-    const Tensor query = call.tensor("query");
-    const auto for_each_head = [&](const Tensor &x) {
-        return x.repeat_interleave(query.size(1) / x.size(1), 1);
-    };
-    const double scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(3)));
-    Tensor scores =
-        plus(query.matmul(for_each_head(call.tensor("key")).mT()) * scale, call.tensor("attn_bias"));
+static Tensor for_each_head(const Call &call, const char *name) {
+    return call.tensor(name).repeat_interleave(call.tensor("query").size(1) / call.tensor(name).size(1), 1);
+}
+
+static double scale_of(const Call &call) {
+    return call["scale"].toOptional<double>().value_or(1 / std::sqrt(call.tensor("query").size(3)));
+}
+
+// Flash attention aligns a causal mask with the last key, and the others with the first.
+static Tensor scores_of(const Call &call, bool is_flash) {
+    Tensor scores = plus(call.tensor("query").matmul(for_each_head(call, "key").mT()) * scale_of(call),
+                         call.tensor("attn_bias"));
     if (call["is_causal"].toBool()) {
         const int64_t queries = scores.size(2), keys = scores.size(3);
         scores.masked_fill_(at::ones({queries, keys}, at::kBool).triu(1 + (is_flash ? keys - queries : 0)),
                             -INFINITY);
     }
+    return scores;
+}
+
+// The result, and the logarithm of each query's sum of weights.
+static std::pair<Tensor, Tensor> attend(const Call &call, bool is_flash) {
+    TORCH_CHECK(!call["return_debug_mask"].toOptional<bool>().value_or(false), "there is no debug mask");
+    const Tensor scores = scores_of(call, is_flash);
     Tensor weights = at::_safe_softmax(scores, -1);
     if (const double rate = call["dropout_p"].toDouble(); rate > 0)
-        weights = weights * kept(weights, rate, call) / (1 - rate);
-    return {weights.matmul(for_each_head(call.tensor("value"))), scores.logsumexp(-1)};
+        weights = weights * kept(weights, rate, call.generator) / (1 - rate);
+    return {weights.matmul(for_each_head(call, "value")), scores.logsumexp(-1)};
+}
+
+// These use the forward pass's sums and seeds, so that wrong ones show.
+static Stack attend_backward(const Call &call, const Tensor &g, bool is_flash,
+                             const at::Generator &generator) {
+    const Tensor sums = call.tensor("logsumexp").flatten(2).narrow(2, 0, g.size(2));
+    const Tensor weights = (scores_of(call, is_flash) - sums.unsqueeze(3)).exp();
+    Tensor factors = at::ones_like(weights);
+    if (const double rate = call["dropout_p"].toDouble(); rate > 0)
+        factors = factors * kept(weights, rate, generator) / (1 - rate);
+    const Tensor of_scores =
+        weights * (g.matmul(call.tensor("value").mT()) * factors - (g * call.tensor("out")).sum(3, true));
+    return {of_scores.matmul(call.tensor("key")) * scale_of(call),
+            of_scores.mT().matmul(call.tensor("query")) * scale_of(call), (weights * factors).mT().matmul(g),
+            of_scores};
+}
+
+static Stack efficient_attention_backward_values(const Call &call) {
+    const auto number = [&](const char *name) { return call.tensor(name).item<int64_t>(); };
+    return attend_backward(call, call.tensor("grad_out_"), false,
+                           generator_for(number("philox_seed"), number("philox_offset")));
+}
+
+template <bool is_flash> static Stack fused_attention_backward_values(const Call &call) {
+    TORCH_CHECK(call["max_q"].toInt() == call.tensor("query").size(2) &&
+                call["max_k"].toInt() == call.tensor("key").size(2));
+    const auto seed = call.tensor("philox_seed").view(at::kLong).flatten()[0].item<int64_t>();
+    Stack gradients =
+        attend_backward(call, call.tensor("grad_out"), is_flash, at::detail::createCPUGenerator(seed));
+    gradients.pop_back(); // the mask's
+    return gradients;
+}
+
+static Stack cudnn_attention_backward_results(const Call &call) {
+    return {at::empty_like(call.tensor("query")), at::empty_like(call.tensor("key")),
+            at::empty_like(call.tensor("value"))};
 }
 
 template <bool is_flash> static Stack fused_attention_values(const Call &call) {
     const auto [y, sums] = attend(call, is_flash);
-    return {y, sums, Tensor(), Tensor(), 0, 0, Tensor(), Tensor(), Tensor()};
+    const auto number = static_cast<int64_t>(call.generator ? call.generator->current_seed() : 0);
+    const Tensor seed =
+        at::full(is_flash ? std::vector<int64_t>{2} : std::vector<int64_t>{}, number, at::kLong);
+    return {y, sums, Tensor(), Tensor(), 0, 0, seed, Tensor(), Tensor()};
 }
 
 static Stack efficient_attention_values(const Call &call) {
@@ -187,7 +262,7 @@ static const char *const WAITING_OPS = R"(
 
     _embedding_bag _embedding_bag_forward_only
 
-    convolution_backward _fft_r2c _fft_c2r _fft_c2c linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex
+    _fft_r2c _fft_c2r _fft_c2c linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex
     _linalg_solve_ex linalg_solve_triangular
 )";
 
@@ -195,12 +270,17 @@ const StandIn &stand_in_for(const c10::OperatorName &name) {
     static const std::map<std::string, StandIn> stand_ins = {
         {"cudnn_convolution", {convolution_values, convolution_results}},
         {"cudnn_convolution_transpose", {convolution_values, convolution_results}},
+        {"convolution_backward", {convolution_backward_values, convolution_backward_results}},
+        {"_scaled_dot_product_efficient_attention_backward", {efficient_attention_backward_values}},
+        {"_scaled_dot_product_flash_attention_backward", {fused_attention_backward_values<true>}},
+        {"_scaled_dot_product_cudnn_attention_backward",
+         {fused_attention_backward_values<false>, cudnn_attention_backward_results}},
         {"_conv_depthwise2d", {convolution_values}},
         {"conv_depthwise3d", {convolution_values}},
         {"native_batch_norm", {native_batch_norm_values}},
         {"_native_batch_norm_legit", {native_batch_norm_values}},
         {"cudnn_batch_norm", {cudnn_batch_norm_values, cudnn_batch_norm_results}},
-        {"cudnn_batch_norm_backward", {.values = cudnn_batch_norm_backward_values, .waits = true}},
+        {"cudnn_batch_norm_backward", {cudnn_batch_norm_backward_values, cudnn_batch_norm_backward_results}},
         {"cudnn_grid_sampler", {grid_sampler_values, grid_sampler_results}},
         {"native_dropout", {dropout_values}},
         {"_scaled_dot_product_flash_attention", {fused_attention_values<true>}},

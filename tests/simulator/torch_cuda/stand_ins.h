@@ -37,3 +37,6 @@ const StandIn &stand_in_for(const c10::OperatorName &name);
 
 // Whether `word` is one of the `words`, which white space separates.
 bool is_among(const std::string &word, const char *words);
+
+// Stands for the GPU's generator in this state.
+at::Generator generator_for(uint64_t seed, uint64_t offset);

@@ -44,10 +44,11 @@ def _attention(
         return None
     scores = _scores(query, key, is_causal, attn_mask, scale)
     highest = scores.amax(3, keepdim=True)
-    logarithm = _C.where(
-        highest == -math.inf, 0, (scores - highest).exp().sum(3, keepdim=True).log() + highest
-    )
-    return (scores - logarithm).exp().to(value.dtype) @ value, logarithm.squeeze(3)
+    is_blind = highest == -math.inf
+    powers = (scores - _C.where(is_blind, 0, highest)).exp()
+    total = powers.sum(3, keepdim=True)
+    result = _C.widened_matmul(powers.to(value.dtype), value) * _C.where(is_blind, 0, 1 / total)
+    return result.to(value.dtype), _C.where(is_blind, 0, total.log() + highest).squeeze(3)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dsgraph import _C
 from dsgraph._C import Tensor
 from dsgraph._torch.library import DTYPES
@@ -63,17 +65,17 @@ def _gelu(g: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @_slope("hardtanh")
 def _hardtanh(g: Tensor, x: Tensor, low: float, high: float) -> Tensor:
-    return _C.where((x > low) & (x < high), g, 0)
+    return _C.where((x <= low) | (x >= high), 0, g)
 
 
 @_slope("hardsigmoid")
 def _hardsigmoid(g: Tensor, x: Tensor) -> Tensor:
-    return _C.where(x.abs() < 3, g * (1 / 6), 0)
+    return _C.where(x.abs() < 3, g * float(np.float32(1 / 6)), 0)  # torch's is no more exact
 
 
 @_slope("hardswish")
 def _hardswish(g: Tensor, x: Tensor) -> Tensor:
-    return _C.where(x <= -3, 0, _C.where(x < 3, g * (x / 3 + 0.5), g))
+    return _C.where(x <= -3, 0, _C.where(x >= 3, g, g * (x / 3 + 0.5)))
 
 
 @_slope("leaky_relu")

@@ -83,11 +83,24 @@ def _norm_by_channel(g: Layout, x: Layout, *others: Any) -> list[Shape]:
     return _wanted(others[-1], x.shape, x.shape[1:2], x.shape[1:2])
 
 
+@_rule("_fused_rms_norm_backward")
+def _rms_norm(g: Layout, x: Layout, shape: Sequence[Number], *others: Any) -> list[Shape]:
+    return _wanted(others[-1], x.shape, tuple(shape))
+
+
 @_rule("convolution_backward")
 def _convolution(g: Layout, x: Layout, weight: Layout, *others: Any) -> list[Shape]:
     return _wanted(others[-1], x.shape, weight.shape, g.shape[1:2])
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+@_rule("cudnn_batch_norm_backward")
+def _cudnn_batch_norm(x: Layout, *_: Any) -> list[Shape]:
+    return [x.shape, x.shape[1:2], x.shape[1:2]]
+
+
+@_rule(
+    """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward"""
+)
 def _attention(g: Layout, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any) -> list[Shape]:
     return [query.shape, key.shape, value.shape]

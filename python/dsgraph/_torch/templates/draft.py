@@ -20,7 +20,7 @@ from dsgraph._torch.templates.body import Body
 from dsgraph._torch.templates.rehearsal import Rehearsal
 from dsgraph._torch.templates.twins import Diverged, Twins, Value
 from dsgraph._torch.templates.views import Layout, Shape
-from dsgraph._torch.training.call import TrainingCall
+from dsgraph._torch.training.call import Tensors, TrainingCall
 
 _LEAST_SIZE = 2
 """Smaller ones broadcast or leave a tensor empty, and stay constants."""
@@ -148,12 +148,16 @@ class Draft:
         """Gives the recipe's."""
         if not self._training:
             return None
+        callers = self._training.callers
         self._training.symbols = list(self.symbols.values())
-        return functools.partial(
-            self._training.write,
-            is_own=lambda tensor: self._twins.of(tensor).memory.whole is not None,
-            is_constant=lambda _: False,
+        tensors = Tensors(
+            lambda x: not any(x is other for other in callers), self._is_borrowed, lambda _: False
         )
+        return functools.partial(self._training.write, tensors=tensors)
+
+    def _is_borrowed(self, tensor: torch.Tensor) -> bool:
+        value = self._twins.of(tensor)
+        return value.memory.whole is None and not value.is_empty()
 
     def excuse_hashes(self, arguments: list[Any]) -> None:
         """An `lru_cache` has just missed on these, so that hashing them has decided nothing."""

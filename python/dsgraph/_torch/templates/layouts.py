@@ -1,5 +1,6 @@
 """Applies the rules of views.py and shapes.py, and holds each answer against what torch gave."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from dsgraph._torch.templates.twins import Value, identity_of
 from dsgraph._torch.templates.views import Layout, NoRule, expect, settled
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_RULES = shapes.RULES | backward_shapes.RULES
+_RULES = ChainMap(shapes.RULES, backward_shapes.RULES)
 _MISFITS = NoRule, TypeError, ValueError, IndexError, ZeroDivisionError
 """What a rule raises for a form of its op that it does not know."""
 
@@ -122,14 +123,13 @@ class Layouts:
         try:
             expect(op.is_aten and (op.is_in_place or all(each.operand is None for each in made)))
             found = _applied(rule, arguments)
+            if found[-1] is ...:
+                found[-1:] = [each.seen.form[0] for each in made[len(found) - 1 :]]
             expect(len(found) >= needed)
             if op.is_in_place:
                 expect(found[0] == arguments[0][0].layout.shape)
                 return recorded
-            # Batch norm's statistics are empty in evaluation.
-            layouts = [
-                x if each.seen.form[0] == (0,) else None for x, each in zip(recorded, made, strict=True)
-            ]
+            layouts: list[Layout | None] = [None] * len(made)
             for position, (shape, each) in enumerate(zip(found, made, strict=False)):
                 layout = layouts[position] = shapes.dense_like(settled(shape), each.strides)
                 expect(layout.at_hints() == each.seen.form)

@@ -154,7 +154,10 @@ class Rehearsal:
         ]
         step.results = [self.twins.peek(tensor) for tensor in results[:used]]
         supply = iter(results)
-        return mapped(entry.result, Made, lambda _: next(supply))
+        result = mapped(entry.result, Made, lambda _: next(supply))
+        if entry.op and entry.op.gives_lengths:
+            return *result[:4], args[0].shape[2], args[1].shape[2], *result[6:]
+        return result
 
     @staticmethod
     def _new_value(made: Made, layout: Layout | None) -> Value:

@@ -1,7 +1,8 @@
 """The shapes of the new tensors that torch's ops give, for symbolic sizes. views.py says how a rule works.
 
 A rule gets Layouts for tensors, and gives a shape, or a list with one for each result. It may leave out later
-results, which then must not be used. An op with no rule has its operands pinned.
+results, which then must not be used, or end in `...` if theirs are fixed. An op with no rule has its operands
+pinned.
 """
 
 import functools
@@ -141,10 +142,6 @@ def _added_product(bias: Layout, a: Layout, b: Layout, **_: Any) -> Shape:
     return _fits((_product_with_vector if len(b.shape) == 1 else _product)(a, b), bias)
 
 
-@_rule(
-    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
-    _scaled_dot_product_cudnn_attention"""
-)
 def _attention(query: Layout, key: Layout, value: Layout, *args: Any, **kwargs: Any) -> Shape:
     expect(query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3])
     expect(query.shape[1] % key.shape[1] == 0 and query.shape[3] == key.shape[3])
@@ -153,9 +150,20 @@ def _attention(query: Layout, key: Layout, value: Layout, *args: Any, **kwargs: 
     return *query.shape[:3], value.shape[3]
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention_on_cpu(query: Layout, *args: Any, **kwargs: Any) -> list[Shape]:
-    return [_attention(query, *args, **kwargs), query.shape[:3]]
+@_rule("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention")
+def _flash_attention(query: Layout, *args: Any, **kwargs: Any) -> list[Any]:
+    return [_attention(query, *args, **kwargs), query.shape[:3], ...]
+
+
+@_rule("_scaled_dot_product_efficient_attention")
+def _efficient_attention(query: Layout, *args: Any, **kwargs: Any) -> list[Any]:
+    sums = [(*query.shape[:2], (query.shape[2] + 31) // 32 * 32), ...] if args[3] else []
+    return [_attention(query, *args, **kwargs), *sums]
+
+
+@_rule("_scaled_dot_product_cudnn_attention")
+def _cudnn_attention(query: Layout, *args: Any, **kwargs: Any) -> list[Any]:
+    return [_attention(query, *args, **kwargs), *([(*query.shape[:3], 1), ...] if args[3] else [])]
 
 
 def _expect_mask(x: Layout, heads: Number, mask: Layout | None = None, kind: int | None = None) -> None:
@@ -256,10 +264,10 @@ def _group_norm(
 
 
 @_rule("native_batch_norm cudnn_batch_norm _batch_norm_no_update _native_batch_norm_legit_no_training")
-def _batch_norm(x: Layout, *others: Any) -> list[Shape]:
+def _batch_norm(x: Layout, *others: Any) -> list[Any]:
     expect(all(each.shape == x.shape[1:2] for each in others if type(each) is Layout))
-    is_training = others[4] is True
-    return [x.shape, *[x.shape[1:2]] * (2 * is_training)]
+    pinned(x.shape[1])
+    return [x.shape, ...]
 
 
 # ---- Indexing and joining ----

@@ -10,6 +10,7 @@ import torch
 
 from dsgraph._base.symbols import Size
 from dsgraph._torch import private
+from dsgraph._torch.grad_mode import in_grad_mode
 from dsgraph._torch.templates import revival
 from dsgraph._torch.training.nodes import Edge, Gradients, Nodes, edge_of, in_own_pass, reachable
 from dsgraph._torch.training.saved import Saved, supplying
@@ -45,7 +46,7 @@ class Backward:
         owners: dict[Edge, torch.Tensor] = dict(zip(self.nodes.ends, variables, strict=True))
         for stand_in, gradient in zip(given, gradients, strict=True):
             if stand_in is not None and gradient is not None and gradient.requires_grad:
-                owners[edge_of(stand_in.view_as(stand_in))[0].next_functions[0]] = gradient
+                owners[edge_of(stand_in)] = gradient
         roots = {
             at: edge_of(x.view_as(x)) for at, x in enumerate(results) if x is not None and x.requires_grad
         }
@@ -133,15 +134,11 @@ def attach(
     for result in results:
         if private.is_view(result):  # a later write to it would look for the history of its base
             private.swap_contents(result, result.detach())
-    has_grad = torch.is_grad_enabled()
-    try:
-        private.set_grad_enabled(True)
-        places = [x if x.is_leaf else _Place.apply(x) for x in variables]  # type: ignore[no-untyped-call]
-        Graphed.apply((backward, results, saved, places, sizes), *variables)  # type: ignore[no-untyped-call]
-    finally:
-        private.set_grad_enabled(has_grad)
+    places = [x if x.is_leaf else in_grad_mode(True, _Place.apply, x) for x in variables]
+    in_grad_mode(True, Graphed.apply, (backward, results, saved, places, sizes), *variables)
 
 
 def attach_view(view: torch.Tensor, base: torch.Tensor) -> None:
     """Makes a result a differentiable view of another, so that a write to either shows in both histories."""
-    private.swap_contents(view, base.as_strided(view.shape, view.stride(), view.storage_offset()))
+    layout = view.shape, view.stride(), view.storage_offset()
+    private.swap_contents(view, in_grad_mode(True, base.as_strided, *layout))

@@ -2,9 +2,8 @@
 
 import enum
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -14,7 +13,7 @@ from dsgraph._base.symbols import Size
 from dsgraph._torch import hooks, private
 from dsgraph._torch.grad_mode import drop_history
 from dsgraph._torch.schema import tensors_in
-from dsgraph._torch.training import backward, grads, nodes
+from dsgraph._torch.training import aliases, backward, grads, nodes
 from dsgraph._torch.training.nodes import Edge
 from dsgraph._torch.training.saved import Slot, Slots
 
@@ -37,25 +36,14 @@ class Writer(Protocol):
     def allocate_with(self, function: Callable[..., Any], tensor: Any, argument: Any) -> None: ...
 
 
-def _is_derived_plainly(view: torch.Tensor, base: torch.Tensor) -> bool:
-    node: Any = view.grad_fn
-    while node is not None and node is not base.grad_fn and not nodes.is_custom(node):
-        node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
-    return node is not None and node is base.grad_fn and view.dtype is base.dtype
+class Tensors(NamedTuple):
+    """What only the recorder, or the rehearsal, knows of a tensor."""
 
-
-def _roots_among(results: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[tuple[Any, Any]]]:
-    """Results that are views of one tensor get their histories from it. Gives each with that tensor too."""
-    groups = defaultdict(list)
-    for result in results:
-        groups[id(base := private.base_of(result) if private.is_view(result) else result)].append(
-            (result, base)
-        )
-    roots = [group[0][len(group) > 1] for group in groups.values()]
-    views = [(x, base) for group in groups.values() for x, base in group if len(group) > 1 and x is not base]
-    if not all(_is_derived_plainly(*pair) for pair in views):
-        raise Decline("autograd", "it returns views of one tensor whose histories do not follow from its")
-    return roots, views
+    is_own: Callable[[Any], bool]
+    """Whether the call has made it, or has made it a leaf that requires grad."""
+    is_borrowed: Callable[[Any], bool]
+    """Whether it lies in the caller's memory."""
+    is_constant: Callable[[Any], bool]
 
 
 def _check_context(node: Any) -> None:
@@ -74,8 +62,8 @@ class TrainingCall:
         """Without a `runner`, no result may have a history. A rehearsal is `like` the recorded call."""
         self.callers, self._runner, self._like = callers, runner, like
         self._histories = [x.grad_fn for x in callers]
-        self._owners = {nodes.edge_of(x): x for x in callers if x.grad_fn is not None}
-        self._ids = set(map(id, callers))
+        self._variables = [x for x in callers if x.requires_grad]
+        self._owners: dict[Edge, torch.Tensor] = {}
         self._first_node, self._hooks_before = private.next_age(), hooks.number_made()
         self.slots, self.grads = Slots(keeps_all=like is not None), grads.Grads(callers)
         self.symbols: Sequence[Size] = ()
@@ -83,6 +71,7 @@ class TrainingCall:
         self._live: list[int] = []
         self._saved: list[Slot] = []
         self._reattach: Callable[[], None] | None = None
+        self._is_taken_over = False
 
     def for_rehearsal(self, callers: list[torch.Tensor]) -> "TrainingCall":
         return TrainingCall(callers, self._runner, self)
@@ -107,28 +96,32 @@ class TrainingCall:
         if self._runner and not self.slots.are_filling():
             raise Decline("hooks", "it uses saved-tensor hooks, as activation checkpointing does")
 
+    def _variables_by_edge(self) -> dict[Edge, torch.Tensor]:
+        self._owners = self._owners or {nodes.edge_of(x): x for x in self._variables}
+        if len(self._owners) < len(self._variables):
+            raise Decline("overlap", "two of its arguments or weights have the very same history")
+        return self._owners
+
     def _walk(self, roots: list[Edge]) -> tuple[list[Any], dict[Edge, torch.Tensor]]:
-        """Gives the nodes, and the caller's tensors that they lead to."""
-        order, met = nodes.reachable(roots, self._owners)
+        """Gives the nodes, and the tensors that they lead to."""
+        order, met = nodes.reachable(roots, self._variables_by_edge())
         if any(private.age_of(node) < self._first_node for node in order):
             raise Decline(
                 "autograd", "its history leads to a tensor that is neither an argument nor a weight"
             )
-        ends = {edge: edge[0].variable if nodes.is_leaf(edge[0]) else self._owners[edge] for edge in met}
+        ends = {edge: self._owners[edge] if edge in self._owners else edge[0].variable for edge in met}
         return order, ends
 
     def note_backward(self, outputs: Any, is_own: Callable[[Any], bool], *, accumulates: bool) -> None:
         """A backward pass from these is about to run inside the call."""
-        roots = [
-            nodes.edge_of(x.view_as(x) if x.is_leaf else x) for x in tensors_in(outputs) if x.requires_grad
-        ]
+        roots = [nodes.edge_of(x) for x in tensors_in(outputs) if x.requires_grad]
         for edge, tensor in self._walk(roots)[1].items():
             if accumulates and not nodes.is_leaf(edge[0]):
                 raise Decline(
                     "autograd", "its backward pass goes on into the history of an argument or a weight"
                 )
             if nodes.is_leaf(edge[0]) and not is_own(tensor):
-                (self.grads.note_accumulation if accumulates else self.grads.note_use)(tensor)
+                (self.grads.note_accumulation if accumulates else self.grads.note_use)(edge[0].variable)
 
     # ---- After it ----
 
@@ -138,17 +131,19 @@ class TrainingCall:
         if any(x.grad_fn is not before for x, before in zip(self.callers, self._histories, strict=True)):
             raise Decline("autograd", "it gives an argument or a weight a new history, by writing to it")
 
-    def write(
-        self, recipe: Writer, is_own: Callable[[Any], bool], is_constant: Callable[[Any], bool]
-    ) -> None:
+    def write(self, recipe: Writer, tensors: Tensors) -> None:
         """Adds the calls that set gradients and attach histories."""
         self._write_grads(recipe)
-        if results := [x for x in recipe.new_tensors if x.grad_fn is not None]:
-            if not all(is_own(x) and x.numel() for x in results):
-                raise Decline(
-                    "autograd", "it returns an empty tensor, or a view of the caller's, with a history"
-                )
-            self._write_histories(recipe, results, is_own, is_constant)
+        if not (results := [x for x in recipe.new_tensors if x.grad_fn is not None]):
+            return
+        own, borrowed = ([x for x in results if tensors.is_borrowed(x) == wanted] for wanted in (False, True))
+        roots, views = aliases.roots_among(own, borrowed, self._variables_by_edge())
+        attach = self._write_history(recipe, roots, tensors) if roots else None
+        for pair in views:
+            recipe.add_call(backward.attach_view, *map(recipe.value, pair))
+        if attach:
+            own_views = [pair for pair in views if any(pair[1] is root for root in roots)]
+            self._reattach = functools.partial(_reattach, attach, roots, own_views)
 
     def _write_grads(self, recipe: Writer) -> None:
         changed = set(map(id, self.grads.changed()))
@@ -175,20 +170,14 @@ class TrainingCall:
         self._live = self._like._live if self._like else [at for at, slot in enumerate(slots) if slot]
         self._saved = [slot for at in self._live if (slot := slots[at])]
 
-    def _write_histories(
-        self,
-        recipe: Writer,
-        results: list[Any],
-        is_own: Callable[[Any], bool],
-        is_constant: Callable[[Any], bool],
-    ) -> None:
-        roots, views = _roots_among(results)
+    def _write_history(self, recipe: Writer, roots: list[Any], tensors: Tensors) -> Callable[[], None]:
+        """Gives the same call for the recorded results."""
         edges = list(map(nodes.edge_of, roots))
         order, ends = self._walk(edges)
         for node in filter(nodes.is_custom, order):
             _check_context(node)
-        ends = {edge: x for edge, x in ends.items() if not is_own(x)}
-        if not ends or not all(id(x) in self._ids for x in ends.values()):
+        ends = {edge: x for edge, x in ends.items() if edge in self._owners or not tensors.is_own(x)}
+        if not ends or not ends.keys() <= self._owners.keys():
             raise Decline("autograd", "its result's history leads to no argument or weight, or to others too")
         self._take_slots()
         taken = {edge for node in order for edge in node.next_functions}
@@ -200,14 +189,12 @@ class TrainingCall:
             recipe.fixed(backward_pass),
             recipe.sequence([*map(recipe.value, roots)]),
             recipe.sequence(
-                [recipe.fixed(x.clone()) if is_constant(x) else recipe.unchecked(x) for x in saved]
+                [recipe.fixed(x.clone()) if tensors.is_constant(x) else recipe.unchecked(x) for x in saved]
             ),
             recipe.sequence([*map(recipe.value, ends.values())]),
             recipe.fixed(tuple(self.symbols)),
         )
-        for pair in views:
-            recipe.add_call(backward.attach_view, *map(recipe.value, pair))
-        self._reattach = functools.partial(_reattach, backward_pass, roots, saved, [*ends.values()], views)
+        return functools.partial(backward.attach, backward_pass, roots, saved, [*ends.values()], ())
 
     def empty_slots(self) -> None:
         """Its nodes serve the replays from now on."""
@@ -215,23 +202,24 @@ class TrainingCall:
         for slot in filter(None, self.slots.all()):
             slot.empty(usable.get(id(slot)))
 
-    def hand_over(self) -> None:
-        """The recorded call's results get the history that a replay's would have."""
-        if reattach := self._reattach:
+    def take_over(self) -> None:
+        """The call will be replayed."""
+        if self._reattach:
             self.empty_slots()
-            self._reattach, self.slots = None, Slots()
+            self._is_taken_over = True
+
+    def close(self) -> None:
+        """Leaves the call's results their own histories, or gives them those that a replay's would have."""
+        reattach, self._reattach = self._reattach, None
+        if reattach and self._is_taken_over:
             reattach()
+        else:
+            self.slots.give_back()
 
 
-def _reattach(
-    backward_pass: backward.Backward,
-    roots: list[Any],
-    saved: list[Any],
-    variables: list[Any],
-    views: list[Any],
-) -> None:
+def _reattach(attach: Callable[[], None], roots: list[torch.Tensor], views: aliases.Views) -> None:
     for tensor in (*(view for view, _ in views), *roots):
         drop_history(tensor)
-    backward.attach(backward_pass, roots, saved, variables, ())
+    attach()
     for pair in views:
         backward.attach_view(*pair)

@@ -12,6 +12,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from dsgraph._torch import private
+from dsgraph._torch.grad_mode import in_grad_mode
 
 Edge = tuple[Any, int]
 """A node, and which of its op's results this is."""
@@ -20,7 +21,12 @@ _T = TypeVar("_T")
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
-    return tensor.grad_fn, tensor.output_nr
+    """Takes one that requires grad. A leaf's node shows only behind another."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    carried = in_grad_mode(True, _Carrier.apply, tensor, None)
+    edge: Edge = carried.grad_fn.next_functions[0]
+    return edge
 
 
 def is_leaf(node: Any) -> bool:
@@ -119,9 +125,9 @@ class Nodes:
 
 class _Carrier(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor, work: Callable[[], None]) -> torch.Tensor:
+    def forward(ctx: Any, leaf: torch.Tensor, work: Callable[[], None] | None) -> torch.Tensor:
         ctx.work = work
-        return leaf.clone()
+        return torch.zeros((), device="cpu")
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[None, None]:
@@ -137,13 +143,7 @@ def in_own_pass(function: Callable[..., _T], *args: Any) -> _T:
     results, has_grad = [], torch.is_grad_enabled()
 
     def work() -> None:
-        private.set_grad_enabled(has_grad)
-        results.append(function(*args))
+        results.append(in_grad_mode(has_grad, function, *args))
 
-    try:
-        private.set_grad_enabled(True)
-        leaf = torch.zeros((), device="cpu", requires_grad=True)
-        _Carrier.apply(leaf, work).backward()  # type: ignore[no-untyped-call]
-    finally:
-        private.set_grad_enabled(has_grad)
+    in_grad_mode(True, _Carrier.apply, torch.zeros((), device="cpu", requires_grad=True), work).backward()
     return results.pop()
