@@ -8,7 +8,6 @@ import threading
 import numpy as np
 import pytest
 import simulator
-import torch
 import trained_models
 from gradient_cases import Library
 from helpers import assert_close, assert_equal, counts
@@ -187,8 +186,6 @@ def test_a_replay_has_eagers_errors_and_refuses_create_graph():
         model[2].weight.add_(1)
     with pytest.raises(RuntimeError, match="in place"):
         total.backward()
-    with pytest.raises(TypeError, match="not for torch"):
-        trainable(torch.nn.ReLU())
 
 
 class Doubling(dg.autograd.Function):

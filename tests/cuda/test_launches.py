@@ -49,7 +49,7 @@ def test_a_llama_decode_layer_takes_at_most_16_launches(dtype, batch, launches):
 
     In float32, attention gives its heads in an order that the model has to copy.
     """
-    assert decode_work(2, dtype, batch) - decode_work(1, dtype, batch) == launches
+    assert decode_work(3, dtype, batch) - decode_work(2, dtype, batch) == launches
 
 
 def encode_work(layers, dtype, batch):

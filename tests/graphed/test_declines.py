@@ -56,8 +56,9 @@ def writing_to_numpy(x):
 
 
 def twice_in_one_op(x):
-    torch._foreach_add_([x, x], 1)
-    return x
+    y = x * 1
+    torch._amp_foreach_non_finite_check_and_unscale_([y, y], torch.zeros(1), torch.full((1,), 2.0))
+    return y
 
 
 # Guards stop at a Python module, so this tensor is of unknown origin.

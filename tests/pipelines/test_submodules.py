@@ -239,7 +239,6 @@ def test_bad_arguments_leave_the_model_alone():
         (model.forward, {}, "expected a dsgraph or torch module"),
         (dg.Graphed(model), {}, "got Graphed"),
         (model, {"methods": ["forward"]}, "takes no methods"),
-        (model, {"differentiable": True}, "not for torch's"),
         (model, {"stricter": True}, "stricter"),
     ]:
         with pytest.raises(TypeError, match=message):

@@ -12,19 +12,34 @@ import torch
 import torch.nn.functional as F
 from sizing import agree, num_built
 
-from dsgraph._torch.templates import shapes, views
+from dsgraph._torch.templates import backward_shapes, shapes, views
 
 aten = torch.ops.aten
 LAYER = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
 WINDOW = torch.hann_window(6)
 LSTM, GRU = torch.nn.LSTM(4, 3, 2).eval(), torch.nn.GRU(4, 3, bidirectional=True, batch_first=True).eval()
 GPU_ONLY = """_pin_memory cudnn_batch_norm _scaled_dot_product_flash_attention _fused_rms_norm
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""".split()
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention cudnn_batch_norm_backward
+    _fused_rms_norm_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""".split()
 
 
 def each(names, *args, module=torch, **kwargs):
     """Gives a function that applies all the named ones to its tensors, with these further arguments."""
     return lambda *tensors: [getattr(module, name)(*tensors, *args, **kwargs) for name in names.split()]
+
+
+def gradients(function):
+    """Gives a function that runs the backward pass of each of this one's results."""
+
+    @torch.enable_grad()
+    def differentiated(*tensors):
+        leaves = [x.clone().requires_grad_() for x in tensors]
+        return torch.autograd.grad(
+            sum(y.square().sum() for y in function(*leaves)), leaves, allow_unused=True
+        )
+
+    return differentiated
 
 
 def index(x, size):
@@ -277,6 +292,45 @@ CASES = [
     ),
     ("12abc", lambda x: F.max_pool3d(x, (2, 3, 1), 2, (0, 1, 0), ceil_mode=True)),
     ("a3bc ade2", lambda x, grid: F.grid_sample(x, grid, align_corners=False)),
+    (
+        "ab",
+        gradients(each("hardtanh hardswish hardsigmoid leaky_relu elu softplus mish logsigmoid", module=F)),
+    ),
+    ("a4", gradients(lambda x: [x.softmax(0), x.log_softmax(1), F.glu(x), x[1:], x[:, 1], F.dropout(x)])),
+    ("ab", gradients(lambda x: torch.native_dropout(x, 0.5, True)[:1])),
+    ("ab ab", gradients(each("mse_loss smooth_l1_loss huber_loss", module=F))),
+    (
+        "ab ab",
+        gradients(lambda x, y: [F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), reduction="none")]),
+    ),
+    ("ab ab", gradients(lambda x, y: [F.binary_cross_entropy_with_logits(x, y.detach())])),
+    ("a3 a3bc", gradients(lambda *xs: [F.cross_entropy(x, x.argmin(1)) for x in xs])),
+    ("a4 bc", gradients(lambda weight, x: [F.embedding((x > 0).long(), weight)])),
+    ("a4b 4", gradients(lambda x, w: [F.layer_norm(x.mT, [4], w).sin(), F.group_norm(x, 2, w).sin()])),
+    ("a4b 4", gradients(lambda x, w: [F.batch_norm(x, None, None, w, None, True).sin()])),
+    (
+        "a2bc 9233",
+        gradients(lambda x, w: [F.conv2d(x, w / 9, None, 2, 1), F.max_pool2d(x, 2), F.avg_pool2d(x, 2)]),
+    ),
+    ("a2bc", gradients(lambda x: [F.adaptive_avg_pool2d(x, 2), F.interpolate(x[0], scale_factor=2)])),
+    (
+        "a2bc",
+        gradients(
+            lambda x: [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+        ),
+    ),
+    (
+        "a2bc",
+        gradients(
+            lambda x: [
+                F.pad(y, [1] * n, mode) for y, n in ((x, 4), (x[0], 2)) for mode in ("reflect", "replicate")
+            ]
+        ),
+    ),
+    (
+        "a2b4 a2c4",
+        gradients(lambda q, k: [F.scaled_dot_product_attention(q.contiguous(), *[k.contiguous()] * 2)]),
+    ),
 ]
 
 
@@ -320,14 +374,14 @@ def test_a_case_serves_other_sizes_as_torch_would(case, request):
 
 
 def test_every_rule_has_a_case(monkeypatch):
-    unused = {*shapes.RULES, *views.RULES} - set(GPU_ONLY)
+    unused = {*shapes.RULES, *backward_shapes.RULES, *views.RULES} - set(GPU_ONLY)
 
     def noting(name, rule, *args, **kwargs):
         result = rule(*args, **kwargs)
         unused.discard(name)
         return result
 
-    for table in (shapes.RULES, views.RULES):
+    for table in (shapes.RULES, backward_shapes.RULES, views.RULES):
         for name, rule in table.items():
             monkeypatch.setitem(table, name, functools.partial(noting, name, rule))
     for spelling, function in CASES:

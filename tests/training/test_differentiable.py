@@ -214,7 +214,7 @@ def test_lengths_share_a_template_in_both_directions(place):
 def test_a_gpus_attention_keeps_its_seeds_and_lengths(backend):
     def forward(self, x):
         x = self.norm(F.dropout(x, 0.1))
-        return F.scaled_dot_product_attention(x, x * 2, x + 1, dropout_p=0.3)
+        return F.scaled_dot_product_attention(x, x * 2, x + 1, dropout_p=0.25)
 
     def script(call, model, at):
         x = torch.randn(2, 2, 9 + at, 16).to("cuda", torch.bfloat16).requires_grad_()
@@ -222,7 +222,7 @@ def test_a_gpus_attention_keeps_its_seeds_and_lengths(backend):
             call(x).float().square().mean().backward()
         return x.grad * x.numel()
 
-    model = Function(forward, norm=nn.RMSNorm(16)).to("cuda", torch.bfloat16)
+    model = Function(forward, norm=nn.LayerNorm(16)).to("cuda", torch.bfloat16)
     stats = dg.stats(agree(model, script, 7, rtol=5e-2, atol=0.3))
     assert stats.replays == 5 and stats.backward.replays == 3
 

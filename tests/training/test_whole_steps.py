@@ -146,9 +146,9 @@ def test_weights_are_updated_in_place(name, body, place):
 def test_a_step_is_one_cuda_graph(build, shape):
     run = Run(build().cuda(), OPTIMIZERS["nesterov"] if build is convnet else ADAMW).step(shape, 4)
     batch = run.batch(shape)
-    simulator.reset()
+    before = simulator.counts()["graph_launches"]
     run.graphed(*batch)
-    assert simulator.counters()["graph_launches"] == 1
+    assert simulator.counts()["graph_launches"] == before + 1
 
 
 def test_a_gradient_is_overwritten_only_if_nobody_holds_it():

@@ -178,7 +178,7 @@ static bool add_all(bundler *b) {
         b->nodes[value].bundle = DG_NO_VALUE;
         if (node->op == DG_OP_OUTPUT || node->op == DG_OP_UPDATE || node->op == DG_OP_PUT)
             b->nodes[dg_graph_root(b->from, node->inputs[0])].needs_own_buffer = true;
-        if (dg_replaces_input(b->from, node) && node->inputs[1] > last_fallible)
+        if (dg_replaces_input(b->from, node) && node->inputs[1] > last_fallible && dg_numel(&node->view) > 1)
             b->nodes[node->inputs[1]].needs_own_buffer = true;
     }
     for (dg_value value = 0; value < b->from->nodes.count; value++)

@@ -113,7 +113,7 @@ class TorchRecorder:
         self.used: set[int] = set()
         """The ids of the storages that ops have taken, since the function mode last cleared this."""
         self.tensors = Shadows(
-            recording, regions, functools.partial(TorchRecorder._reinterpret, weakref.proxy(self))
+            recording, regions, functools.partial(TorchRecorder.reinterpret, weakref.proxy(self))
         )
         self.foreign_steps: list[ForeignStep] = []
         self.conditions: dict[tuple[int, int], tuple[Callable[[Any], bool], bool, Any]] = {}
@@ -540,7 +540,7 @@ class TorchRecorder:
         self._has_effects |= step.has_effects
         self._has_lasting_effects |= step.has_lasting_effects
 
-    def _reinterpret(self, whole: _C.Tensor, tensor: torch.Tensor) -> _C.Tensor:
+    def reinterpret(self, whole: _C.Tensor, tensor: torch.Tensor) -> _C.Tensor:
         """A value in a graph has one dtype, so `view_as_real` and its kin cost a copy."""
         old = next(key for key, dtype in DTYPES.items() if dtype is whole.dtype)
         before, after = (

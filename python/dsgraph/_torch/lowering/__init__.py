@@ -54,7 +54,7 @@ def lower(
     kwargs: dict[str, Any],
     *,
     on_gpu: bool,
-    has_backward: bool,
+    has_backward: bool = False,
     is_sized: bool = False,
 ) -> tuple[Tensor, ...]:
     """Gives the new values of what the op writes, then its first results, or none if torch has to run it.
@@ -64,7 +64,7 @@ def lower(
     rule = RULES.get(name) or (SIZED.get(name) if is_sized else None)
     if has_backward and name in WITH_BACKWARD:
         rule = WITH_BACKWARD[name]
-    if name in DEVICE_DEPENDENT:
+    if rule in DEVICE_DEPENDENT:
         kwargs = {**kwargs, "on_gpu": on_gpu}
     try:
         result = rule(*args, **kwargs) if rule else None

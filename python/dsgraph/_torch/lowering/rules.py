@@ -13,7 +13,7 @@ SIZED: dict[str, Rule] = {}
 """Those of sized.py."""
 WITH_BACKWARD: dict[str, Rule] = {}
 """These take the place of others where autograd is on, and also give the results that it saves."""
-DEVICE_DEPENDENT: set[str] = set()
+DEVICE_DEPENDENT: set[Rule] = set()
 """The rules that are also given `on_gpu`, because torch's CPU and GPU kernels compute differently."""
 
 
@@ -23,7 +23,7 @@ def rule(names: str, *, by_device: bool = False, table: dict[str, Rule] = RULES)
     def register(function: _R) -> _R:
         overloads = [name if "." in name else f"{name}.default" for name in names.split()]
         table.update(dict.fromkeys(overloads, function))
-        DEVICE_DEPENDENT.update(overloads if by_device else ())
+        DEVICE_DEPENDENT.update([function] * by_device)
         return function
 
     return register

@@ -131,6 +131,7 @@ class Layouts:
                 return recorded
             layouts: list[Layout | None] = [None] * len(made)
             for position, (shape, each) in enumerate(zip(found, made, strict=False)):
+                shape = (0,) if position and each.seen.form[0] == (0,) else shape  # this device omits it
                 layout = layouts[position] = shapes.dense_like(settled(shape), each.strides)
                 expect(layout.at_hints() == each.seen.form)
             for leaf in leaves(arguments):

@@ -55,19 +55,19 @@ def pointwise(*args: Any, **kwargs: Any) -> Shape:
     """clone _to_copy _pin_memory _softmax _safe_softmax _log_softmax cumsum cumprod logcumsumexp tril triu
     roll flip zero zeros_like ones_like empty_like full_like rand_like randn_like randint_like hardswish
     hardsigmoid hardtanh hardshrink softshrink gelu silu mish elu celu leaky_relu softplus threshold
-    log_sigmoid_forward nan_to_num normal.Tensor_float bernoulli.default
+    nan_to_num normal.Tensor_float bernoulli.default
     bernoulli.p isin.Tensor_Scalar isin.Tensor_Tensor bucketize.Tensor"""
 )
 def _unchanged(x: Layout, *_: Any, **__: Any) -> Shape:
     return x.shape
 
 
-@_rule("copy fill bernoulli.float")
+@_rule("copy fill")
 def _filled(x: Layout, source: Any, *_: Any) -> Shape:
     return _fits(x.shape, source)
 
 
-@_rule("native_dropout sort cummax cummin")
+@_rule("native_dropout sort cummax cummin log_sigmoid_forward")
 def _unchanged_pair(x: Layout, *_: Any, **__: Any) -> list[Shape]:
     return [x.shape, x.shape]
 

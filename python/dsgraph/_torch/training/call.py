@@ -67,8 +67,9 @@ class TrainingCall:
         self._first_node, self._hooks_before = private.next_age(), hooks.number_made()
         self.slots, self.grads = Slots(keeps_all=like is not None), grads.Grads(callers)
         self.symbols: Sequence[Size] = ()
-        self._changed: list[int] = []
-        self._live: list[int] = []
+        self.changed_grads: list[int] = []
+        self.live_slots: list[int] = []
+        """These two hold positions, which a rehearsal takes from the recorded call."""
         self._saved: list[Slot] = []
         self._reattach: Callable[[], None] | None = None
         self._is_taken_over = False
@@ -147,19 +148,19 @@ class TrainingCall:
 
     def _write_grads(self, recipe: Writer) -> None:
         changed = set(map(id, self.grads.changed()))
-        self._changed = (
-            self._like._changed
+        self.changed_grads = (
+            self._like.changed_grads
             if self._like
             else [at for at, x in enumerate(self.callers) if id(x) in changed]
         )
-        if not (owners := [self.callers[at] for at in self._changed]):
+        if not (owners := [self.callers[at] for at in self.changed_grads]):
             return
         values = [leaf.grad for leaf in owners]
         recipe.add_call(
             grads.set_grads, *(recipe.sequence([*map(recipe.value, each)]) for each in (owners, values))
         )
         recorded = self._like or self
-        for at, leaf, grad in zip(self._changed, owners, values, strict=True):
+        for at, leaf, grad in zip(self.changed_grads, owners, values, strict=True):
             if grad is not None and id(recorded.callers[at]) in recorded.grads.cleared:
                 recipe.allocate_with(grads.recycled, grad, leaf)
 
@@ -167,8 +168,10 @@ class TrainingCall:
         slots = self.slots.all()
         if self._like and len(slots) != len(self._like.slots.all()):
             raise Decline("autograd", "it saves other tensors when its sizes are symbols")
-        self._live = self._like._live if self._like else [at for at, slot in enumerate(slots) if slot]
-        self._saved = [slot for at in self._live if (slot := slots[at])]
+        self.live_slots = (
+            self._like.live_slots if self._like else [at for at, slot in enumerate(slots) if slot]
+        )
+        self._saved = [slot for at in self.live_slots if (slot := slots[at])]
 
     def _write_history(self, recipe: Writer, roots: list[Any], tensors: Tensors) -> Callable[[], None]:
         """Gives the same call for the recorded results."""
