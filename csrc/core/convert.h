@@ -21,10 +21,14 @@ static inline float dg_from_bfloat16(uint16_t half) {
     return dg_bits_float((uint32_t)half << 16);
 }
 
-static inline uint16_t dg_to_bfloat16(float value) {
+/* The nearest, or the even one of two, is the result's upper half. */
+static inline uint32_t dg_rounded_to_bfloat16(float value) {
     const uint32_t bits = dg_float_bits(value);
-    const uint32_t nearest_even = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
-    return (uint16_t)(value != value ? 0x7FC0U : nearest_even);
+    return value != value ? 0x7FC00000U : bits + 0x7FFFU + ((bits >> 16) & 1U);
+}
+
+static inline uint16_t dg_to_bfloat16(float value) {
+    return (uint16_t)(dg_rounded_to_bfloat16(value) >> 16);
 }
 
 static inline float dg_from_float16(uint16_t half) {

@@ -168,9 +168,10 @@ static dg_status run_depthwise_if_finite(const dg_call *call) {
  */
 static bool suits_winograd(const dg_job *job) {
     const conv_shape s = conv_shape_of(job);
+    const int64_t least_pixels = terms_of(job) == REALS ? 48 : 128; /* its own products are always of reals */
     return !job->attrs.direct && both(&job->inputs[1].shape[2], 3) && both(job->attrs.stride, 1) &&
            both(job->attrs.dilation, 1) && job->attrs.groups == 1 && s.channels >= dg_max(16, LANES) &&
-           s.images * s.out_height * s.out_width >= 48 && dg_min(s.out_height, s.out_width) >= 3;
+           s.images * s.out_height * s.out_width >= least_pixels && dg_min(s.out_height, s.out_width) >= 3;
 }
 
 /* Filters are its lanes, so they have to fill most of them. */
@@ -179,8 +180,9 @@ static bool suits_lines(const dg_job *job) {
     enum { LEAST_PIXELS = 64 };
     const conv_shape s = conv_shape_of(job);
     const int64_t filters = s.filters / job->attrs.groups;
-    return !is_matrix(job) && job->attrs.dilation[1] == 1 && s.channels > 0 && s.out_width >= STRIP &&
-           dg_bytes(&job->inputs[1]) <= dg_cpu_caches().second * 5 / 4 &&
+    const bool gains_from_terms = terms_of(job) != REALS && s.channels / job->attrs.groups >= PANEL;
+    return !is_matrix(job) && !gains_from_terms && job->attrs.dilation[1] == 1 && s.channels > 0 &&
+           s.out_width >= STRIP && dg_bytes(&job->inputs[1]) <= dg_cpu_caches().second * 5 / 4 &&
            2 * filters >= dg_round_up(filters, LANES) &&
            s.images * s.out_height * s.out_width >= (int64_t)job->threads * LEAST_PIXELS;
 }

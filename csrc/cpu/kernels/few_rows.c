@@ -16,7 +16,7 @@ typedef struct {
     matmul_shape s;
     int64_t task_columns, across; /* tasks */
     /* For streaming. */
-    int64_t parts, part_depth, block_depth, thread_bytes, partial_bytes;
+    int64_t parts, part_depth, block_depth, partial_bytes;
 } plan;
 
 static void dots_task(const void *context, int64_t task, int thread) {
@@ -57,10 +57,11 @@ enum {
     STREAM_ROWS = 16,      /* more rows repay packing the weight, as gemm.c does */
     STREAM_COLUMNS = 4096, /* a task's partial sums stay in L2 */
     LEAST_BLOCK_DEPTH = 8, /* each block loads and stores the partial sums once */
+    WIDENING_ROWS = REGISTERS / 4,
     LEAST_PART_DEPTH = 32, /* and each part's have to be added up at the end */
 };
 
-/* Scratch is the sums of each part but the first, and then a widened block for each thread. */
+/* Scratch is the sums of each part but the first. */
 static plan plan_streaming(const dg_job *job) {
     plan p = {.s = matmul_shape_of(job)};
     p.task_columns = dg_round_up(dg_ceil_div(p.s.n, dg_ceil_div(p.s.n, STREAM_COLUMNS)), PANEL);
@@ -70,9 +71,9 @@ static plan plan_streaming(const dg_job *job) {
     p.parts = dg_ceil_div(p.s.k, p.part_depth);
     const int64_t block_bytes =
         dg_cpu_caches().second * 3 / 16; /* one block is used while the next is fetched */
-    p.block_depth = dg_max(LEAST_BLOCK_DEPTH, block_bytes / REAL_BYTES / p.task_columns / 2 * 2);
+    p.block_depth =
+        dg_max(LEAST_BLOCK_DEPTH, block_bytes / bytes_of(format_of(job, 1)) / p.task_columns / 2 * 2);
     p.partial_bytes = scratch_for(p.s.batches * p.s.m * p.s.n);
-    p.thread_bytes = format_of(job, 1) != AS_REALS ? scratch_for(p.block_depth * p.task_columns) : 0;
     return p;
 }
 
@@ -80,22 +81,62 @@ static real *sums_of(const plan *p, int64_t part) {
     return (real *)(part ? p->call->scratch + (part - 1) * p->partial_bytes : p->call->output);
 }
 
+/* A tile of a product whose B is narrower than reals, and is widened in registers. `f` and `rows` are
+ * constants. */
+DG_INLINE void widening_tile(format f, int rows, const product *p, const char *b, const char *ahead) {
+    vec sums[WIDENING_ROWS][2];
+    DG_UNROLL
+    for (int i = 0; i < 2 * rows; i++)
+        sums[i / 2][i % 2] = p->accumulate ? load(p->c + i / 2 * p->c_row_stride + i % 2 * LANES) : splat(0);
+    for (int64_t k = 0; k < p->depth; k++, b += p->b_depth_stride * bytes_of(f)) {
+        __builtin_prefetch(ahead + k * PANEL * bytes_of(f), 0, 2);
+        const vec weights[2] = {elements_at(f, b, 0), elements_at(f, b, LANES)};
+        DG_UNROLL
+        for (int i = 0; i < 2 * rows; i++)
+            sums[i / 2][i % 2] +=
+                splat(p->a[i / 2 * p->a_row_stride + k * p->a_depth_stride]) * weights[i % 2];
+    }
+    DG_UNROLL
+    for (int i = 0; i < 2 * rows; i++)
+        store(p->c + i / 2 * p->c_row_stride + i % 2 * LANES, sums[i / 2][i % 2]);
+}
+
+DG_INLINE void multiply_widening(format f, const product *whole) {
+    for (int64_t column = 0; column < whole->columns; column += PANEL) {
+        const char *b = (const char *)whole->b + column * bytes_of(f);
+        const char *ahead = (const char *)whole->next + column * whole->depth * bytes_of(f);
+        product p = *whole;
+        p.c += column;
+        DG_UNROLL
+        for (int rows = WIDENING_ROWS; rows > 0; rows /= 2) {
+            for (; p.rows >= rows; p.rows -= rows, p.a += rows * p.a_row_stride, p.c += rows * p.c_row_stride)
+                widening_tile(f, rows, &p, b, ahead);
+        }
+    }
+}
+
 /* `block` holds what remains to be set. */
-static void multiply_block(const plan *p, product block, int64_t columns) {
-    block.columns = columns / LANES * LANES;
-    if (block.columns > 0)
+static void multiply_block(format f, product block, int64_t columns) {
+    const int64_t unit = f == AS_REALS ? LANES : PANEL;
+    block.columns = columns / unit * unit;
+    if (f != AS_REALS) {
+        WITH_FORMAT(f, multiply_widening, &block)
+    } else if (block.columns > 0) {
         multiply(&block);
+    }
     for (int64_t i = 0; i < block.rows; i++) {
         for (int64_t j = block.columns; j < columns; j++) { /* a vector here would read past the weight */
-            real sum = 0;
+            real sum = 0, *c = block.c + i * block.c_row_stride + j;
             for (int64_t k = 0; k < block.depth; k++)
-                sum += block.a[i * p->s.a_row + k * p->s.a_depth] * block.b[k * block.b_depth_stride + j];
-            block.c[i * p->s.n + j] = block.accumulate ? block.c[i * p->s.n + j] + sum : sum;
+                sum += block.a[i * block.a_row_stride + k * block.a_depth_stride] *
+                       element_at(f, (const char *)block.b, k * block.b_depth_stride + j);
+            *c = block.accumulate ? *c + sum : sum;
         }
     }
 }
 
 static void streaming_task(const void *context, int64_t task, int thread) {
+    (void)thread;
     const plan *p = context;
     const dg_layout *layouts = p->call->job->inputs;
     const int64_t part = task % p->parts, batch = task / p->parts / p->across;
@@ -106,7 +147,6 @@ static void streaming_task(const void *context, int64_t task, int thread) {
     const int64_t row_bytes = p->s.b_depth * bytes_of(f);
     const real *a = (const real *)(p->call->inputs[0] + batch_offset(&layouts[0], batch));
     const char *b = p->call->inputs[1] + batch_offset(&layouts[1], batch) + column * bytes_of(f);
-    real *room = (real *)(p->call->scratch + (p->parts - 1) * p->partial_bytes + thread * p->thread_bytes);
     for (int64_t k = first; k < end; k += p->block_depth) {
         const int64_t depth = dg_min(p->block_depth, end - k);
         product block = {
@@ -115,6 +155,8 @@ static void streaming_task(const void *context, int64_t task, int thread) {
             .a = a + k * p->s.a_depth,
             .a_row_stride = p->s.a_row,
             .a_depth_stride = p->s.a_depth,
+            .b = (const real *)(b + k * row_bytes),
+            .b_depth_stride = p->s.b_depth,
             .b_panel_stride = PANEL,
             .c = sums_of(p, part) + batch * p->s.m * p->s.n + column,
             .c_row_stride = p->s.n,
@@ -122,9 +164,7 @@ static void streaming_task(const void *context, int64_t task, int thread) {
             .next = b + (k + depth) * row_bytes,
             .next_bytes = p->s.b_depth == columns ? depth * row_bytes : 0,
         };
-        block.b = as_words(REALS, &(stored_rows){f, b + k * row_bytes, depth, columns, p->s.b_depth}, room,
-                           &block.b_depth_stride);
-        multiply_block(p, block, columns);
+        multiply_block(f, block, columns);
     }
     if (p->parts == 1)
         dg_finish_tile(p->call, batch * p->s.m, p->s.m, column, columns);
@@ -160,7 +200,7 @@ bool prepare_few_rows(dg_job *job) {
         job->run = run_dots;
     } else if (s.m <= STREAM_ROWS && s.b_column == 1 && s.n >= PANEL && s.k > 0 && job->dtype != DG_INT8) {
         const plan p = plan_streaming(job);
-        job->scratch_bytes = (p.parts - 1) * p.partial_bytes + job->threads * p.thread_bytes;
+        job->scratch_bytes = (p.parts - 1) * p.partial_bytes;
         job->run = run_streaming;
     }
     return job->run != NULL;

@@ -84,7 +84,7 @@ DG_ELEMENTWISE_OPS(DEFINE_OP)
 DG_ELEMENTWISE_OPS(DEFINE_SCALED_OP)
 
 DEFINE_ARITHMETIC(round_to_float16, float, float, dg_from_float16(dg_to_float16(a)))
-DEFINE_ARITHMETIC(round_to_bfloat16, float, float, dg_from_bfloat16(dg_to_bfloat16(a)))
+DEFINE_ARITHMETIC(round_to_bfloat16, float, float, dg_bits_float(dg_rounded_to_bfloat16(a) & 0xFFFF0000U))
 
 /* ---- Loads, stores and copies ---- */
 

@@ -112,11 +112,23 @@ DG_INLINE void join_rows(terms t, const real *rows, real *to) {
     }
 }
 
+static void join_bfloat16_rows(const half_word *first, const half_word *second, real *to) {
+    DG_SIMD
+    for (int64_t j = 0; j < PANEL; j++)
+        ((word *)to)[j] = first[j] | (word)second[j] << 16;
+}
+
 void pack_rows(terms t, const stored_rows *from, real *panel) {
     if (t == REALS) {
         if (from->columns < PANEL)
             memset(panel, 0, (size_t)(from->rows * PANEL * REAL_BYTES));
         convert(REALS, from, panel, PANEL);
+        return;
+    }
+    if (t == BFLOAT16_PAIRS && from->format == AS_BFLOAT16 && from->rows % 2 == 0 && from->columns == PANEL) {
+        for (int64_t k = 0; k < from->rows; k += 2)
+            join_bfloat16_rows((const half_word *)row_at(from, k), (const half_word *)row_at(from, k + 1),
+                               panel + k / 2 * PANEL);
         return;
     }
     real room[RUN * PANEL];
