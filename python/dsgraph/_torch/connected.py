@@ -45,7 +45,7 @@ class ConnectedSupport(TorchSupport):
     def connect_switches(self) -> None:
         self._connect(switches=switches.readers())
 
-    in_own_pass = staticmethod(in_own_pass)  # type: ignore[assignment]
+    in_own_pass = staticmethod(in_own_pass)
 
     def check_no_transform(self) -> None:
         # Neither shows in grad mode, nor in the flags of the arguments.

@@ -70,4 +70,4 @@ def lower(
         result = rule(*args, **kwargs) if rule else None
     except (TypeError, ValueError, IndexError, OverflowError):
         return ()
-    return tuple(x for x in (result if type(result) is tuple else [result]) if x is not None)
+    return tuple(x for x in (result if isinstance(result, tuple) else [result]) if x is not None)

@@ -173,7 +173,7 @@ def _group_norm_backward(
 
     def group_mean(sums: Tensor) -> Tensor:
         weighted = sums if weight is None else sums * weight
-        return for_channels(_in_groups(weighted, groups).mean(2)) / pixels
+        return for_channels(_in_groups(weighted, groups).mean(2) / pixels)
 
     g, scale, centred = F._widened(g), for_channels(scale), F._widened(x) - for_pixels(for_channels(mean))
     total, along = _total(g, range(2, x.ndim)), _total(g * centred, range(2, x.ndim)) * scale

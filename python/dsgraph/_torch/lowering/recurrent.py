@@ -80,7 +80,7 @@ def _recurrent(
         return None
     count, last_states = len(weights) // (layers * directions), []
     for layer in range(layers):
-        outputs = []
+        outputs = list[Tensor]()
         for at in range(layer * directions, (layer + 1) * directions):
             own = weights[at * count : (at + 1) * count]
             output, last = _run(x, [each[at] for each in states], own, has_biases, backwards=bool(outputs))

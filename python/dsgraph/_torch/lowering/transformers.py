@@ -66,12 +66,11 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any, on_gpu: bool
     mask, mask_kind = (*others[15:], None, None)[:2]
 
     def normalised(x: Tensor, which: int) -> Tensor:
-        return F.layer_norm(x, (width,), *parameters[2 * which : 2 * which + 2], eps)
+        return F.layer_norm(x, (width,), parameters[2 * which], parameters[2 * which + 1], eps)
 
     seen = normalised(x, 0) if norms_first else x
-    attended = _multi_head_attention(
-        seen, seen, seen, width, heads, *projections, mask, False, True, mask_kind, on_gpu=on_gpu
-    )
+    options: Any = *projections, mask, False, True, mask_kind
+    attended = _multi_head_attention(seen, seen, seen, width, heads, *options, on_gpu=on_gpu)
     if attended is None:
         return None
     x = attended[0] + x if norms_first else normalised(attended[0] + x, 0)

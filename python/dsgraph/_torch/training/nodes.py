@@ -50,7 +50,7 @@ def reachable(roots: Sequence[Edge], ends: Container[Edge]) -> tuple[list[Any], 
             waits[edge[0]] += 1
         elif edge[0] is not None:
             met[edge] = None
-    order, ready, edges = [], list[tuple[int, int, Any]](), roots
+    order, ready, edges = list[Any](), list[tuple[int, int, Any]](), roots
     while True:
         for node, _ in filter(is_inner, edges):
             waits[node] -= 1
@@ -114,7 +114,7 @@ class Nodes:
             given = [sums.pop((node, at), None) for at in range(len(private.input_forms(node)))]
             if all(gradient is None for gradient in given):
                 continue
-            results = _custom_gradients(node, given, size_of) if is_custom(node) else node(*given)
+            results: Any = _custom_gradients(node, given, size_of) if is_custom(node) else node(*given)
             results = results if isinstance(results, tuple | list) else [results]
             for at, (edge, gradient) in enumerate(zip(node.next_functions, results, strict=True)):
                 if edge[0] is not None and gradient is not None:
@@ -140,7 +140,7 @@ def in_own_pass(function: Callable[..., _T], *args: Any) -> _T:
 
     A node asks the pass around it which to compute, and one that was given `inputs=` would not know it.
     """
-    results, has_grad = [], torch.is_grad_enabled()
+    results, has_grad = list[_T](), torch.is_grad_enabled()
 
     def work() -> None:
         results.append(in_grad_mode(has_grad, function, *args))
