@@ -14,7 +14,7 @@ enum { AVX2 = 1 << 0, AVX_VNNI = 1 << 1, AVX512 = 1 << 2, AVX512_VNNI = 1 << 3, 
 
 typedef struct {
     const char *name;
-    unsigned needs;
+    uint64_t needs;
     const dg_loop_set *loops;
     const dg_kernel_set *kernels;
     unsigned dots;

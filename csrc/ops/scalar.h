@@ -84,14 +84,14 @@ DG_INLINE float dg_log_f32(float x) {
     const float fraction = DG_MULADD(-s, DG_MULADD(-s * s, dg_polynomial(s * s, 4, terms), f), f);
     const float value = DG_MULADD(n, 0x1.62e4p-1F, DG_MULADD(n, 1.42860677e-6F, fraction));
     const float special = x < 0 ? NAN : x == 0 ? -INFINITY : x;
-    return (x > 0) & (x < INFINITY) ? value : special;
+    return ((x > 0) & (x < INFINITY)) ? value : special;
 }
 
 /* The second term makes up for the rounding of 1 + x. */
 DG_INLINE float dg_log1p_f32(float x) {
     const float sum = 1 + x, logarithm = dg_log_f32(sum);
     const float corrected = copysignf(logarithm + (x - (sum - 1)) / sum, x);
-    return (sum > 0) & (sum < INFINITY) ? corrected : logarithm;
+    return ((sum > 0) & (sum < INFINITY)) ? corrected : logarithm;
 }
 
 DG_INLINE float dg_tanh_f32(float x) {

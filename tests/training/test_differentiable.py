@@ -5,6 +5,7 @@ import functools
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -83,6 +84,83 @@ def test_an_unused_result_leaves_its_weights_without_gradients():
         call(torch.randn(5, 8))[at % 2].sum().backward()
 
     assert_replays_both_ways(agree(two_heads(), script))
+
+
+def test_nothing_is_reached_through_an_unused_result():
+    def forward(self, x, y):
+        shared = self.trunk(x)
+        return self.left(shared).sum(), self.right(shared * y).sum()
+
+    def script(call, model, at):
+        seen, handle = [], model.right.weight.register_hook(lambda gradient: seen.append(gradient * 2))
+        y = checkpoint(model.before, torch.randn(5, 8, requires_grad=True), use_reentrant=True)
+        model.zero_grad()
+        losses = call(torch.randn(5, 8), y)
+        (sum(losses) if at % 3 == 2 else losses[0]).backward()
+        handle.remove()
+        return seen
+
+    parts = {name: nn.Linear(8, 8) for name in ("trunk", "left", "right", "before")}
+    assert_replays_both_ways(agree(Function(forward, **parts), script, 6))
+
+
+def test_results_with_separate_histories_have_separate_backward_passes():
+    def script(call, model, at):
+        x = torch.randn(5, 8, requires_grad=True)
+        for result in call(x):
+            result.sum().backward()
+        return x.grad
+
+    model = Function(lambda self, x: (x.tanh(), x.sin(), self.inner(x)), inner=mlp())
+    assert_replays_both_ways(agree(model, script))
+
+
+def test_results_that_share_a_trunk_free_it_and_take_gradients_of_gradients():
+    def script(call, model, at):
+        left, right = call(x := torch.randn(5, 8, requires_grad=True))
+        (slope,) = torch.autograd.grad(left.sum() * right.sum(), x, create_graph=True)
+        (slope.square().sum() + left.sum()).backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            right.sum().backward()
+        return x.grad
+
+    agree(two_heads(), script, rtol=1e-3, atol=1e-3)
+
+
+def test_a_weight_whose_data_is_replaced_between_the_passes():
+    def script(call, model, at):
+        y = call(x := torch.randn(5, 8, requires_grad=True))
+        model.scale.data = torch.randn(8)
+        y.sum().backward()
+        return x.grad
+
+    with warnings.catch_warnings(action="ignore", category=dg.EagerWarning):
+        agree(Function(lambda self, x: x * self.scale, scale=nn.Parameter(torch.ones(8))), script, 3, lenient)
+
+
+@pytest.mark.filterwarnings("ignore::dsgraph.EagerWarning")
+def test_batched_gradients():
+    def script(call, model, at):
+        y = call(x := torch.randn(2, 8, requires_grad=True))
+        rows = torch.vmap(lambda seed: torch.autograd.grad(y, x, seed, retain_graph=True))(
+            torch.randn(3, 2, 4)
+        )
+        return rows, torch.autograd.functional.jacobian(call, x, vectorize=True)
+
+    agree(mlp(0), script, wrap=lenient)
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_wrapper_for_inference_inside(has_grad):
+    def forward(self, x):
+        with torch.set_grad_enabled(has_grad):
+            target = self.teacher(x)
+        return self.student(x) - target
+
+    model = Function(forward, student=mlp(), teacher=dg.Graphed(mlp().eval()))
+    assert_replays_both_ways(
+        agree(model, lambda call, model, at: call(torch.randn(5, 8)).square().sum().backward())
+    )
 
 
 def test_tied_weights_and_hooks_that_fire_once():
@@ -306,6 +384,25 @@ def test_a_custom_function_keeps_its_backward(step, monkeypatch):
         return x.grad
 
     assert_replays_both_ways(agree(model, script, 9))
+
+
+@pytest.mark.parametrize("wants_zeros", [False, True])
+def test_a_custom_function_gets_zeros_only_if_it_wants_them(wants_zeros):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(wants_zeros)
+            return x * 2, x * 3
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first * (5 if second is None else 7)
+
+    def script(call, model, at):
+        call(x := torch.randn(5 + at, 8, requires_grad=True)).sum().backward()
+        return x.grad
+
+    assert_replays_both_ways(agree(Function(lambda self, x: Pair.apply(x)[0]), script, 6))
 
 
 def test_a_custom_backward_with_effects_runs_every_time():

@@ -193,6 +193,26 @@ def test_an_optimizer_that_reads_its_state_declines(optimizer):
         Run(mlp(), optimizer, strict=False).step(times=4)
 
 
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_two_weights_in_one_memory_get_both_updates(name):
+    run = Run(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), OPTIMIZERS[name], strict=False)
+    for model in run.models:
+        model[1].weight.data = model[0].weight.data
+    with pytest.warns(dg.EagerWarning, match="given twice"):
+        run.step(times=5)
+
+
+def test_anomaly_detection_that_is_switched_on_later():
+    run = Run(mlp(), strict=False).step(times=3)
+    x, labels = run.batch((6, 8))
+    with (
+        torch.autograd.set_detect_anomaly(True),
+        pytest.warns(UserWarning, match="Error detected"),
+        pytest.raises(RuntimeError, match="returned nan"),
+    ):
+        run.graphed(x * torch.nan, labels)
+
+
 def test_changes_between_steps_are_seen():
     run = Run(mlp(), strict=False).step(times=3)
     changes = [
@@ -222,6 +242,18 @@ def test_the_loss_has_a_history_that_is_used_up():
     run = Run(mlp()).step(times=3)
     with pytest.raises(RuntimeError, match="a second time"):
         run.steps[0](*run.batch((6, 8))).backward()
+
+
+def test_gradients_add_up_over_calls():
+    def body(model, optimizer, x, labels):
+        F.cross_entropy(model(x), labels).backward()
+
+    run = Run(mlp(), body=body)
+    for _ in range(4):
+        run.step(times=3)
+        for optimizer in run.optimizers:
+            optimizer.step(), optimizer.zero_grad(set_to_none=False)
+    assert dg.stats(run.graphed).replays >= 7
 
 
 def test_a_failure_updates_no_weight():

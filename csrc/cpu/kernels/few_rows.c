@@ -83,21 +83,21 @@ static real *sums_of(const plan *p, int64_t part) {
 
 /* A tile of a product whose B is narrower than reals, and is widened in registers. `f` and `rows` are
  * constants. */
-DG_INLINE void widening_tile(format f, int rows, const product *p, const char *b, const char *ahead) {
+DG_INLINE void widening_tile(format f, int64_t rows, const product *p, const char *b, const char *ahead) {
     vec sums[WIDENING_ROWS][2];
     DG_UNROLL
-    for (int i = 0; i < 2 * rows; i++)
+    for (int64_t i = 0; i < 2 * rows; i++)
         sums[i / 2][i % 2] = p->accumulate ? load(p->c + i / 2 * p->c_row_stride + i % 2 * LANES) : splat(0);
     for (int64_t k = 0; k < p->depth; k++, b += p->b_depth_stride * bytes_of(f)) {
         __builtin_prefetch(ahead + k * PANEL * bytes_of(f), 0, 2);
         const vec weights[2] = {elements_at(f, b, 0), elements_at(f, b, LANES)};
         DG_UNROLL
-        for (int i = 0; i < 2 * rows; i++)
+        for (int64_t i = 0; i < 2 * rows; i++)
             sums[i / 2][i % 2] +=
                 splat(p->a[i / 2 * p->a_row_stride + k * p->a_depth_stride]) * weights[i % 2];
     }
     DG_UNROLL
-    for (int i = 0; i < 2 * rows; i++)
+    for (int64_t i = 0; i < 2 * rows; i++)
         store(p->c + i / 2 * p->c_row_stride + i % 2 * LANES, sums[i / 2][i % 2]);
 }
 

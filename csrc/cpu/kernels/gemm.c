@@ -151,7 +151,7 @@ static void compute_block(const blocking *b, const block *k) {
                        .rows = tile.rows,
                        .row_bytes = tile.columns * itemsize,
                        .row_stride = width * itemsize,
-                       .lines_per_tile = 1 + STRIP * TILE_COLUMNS * itemsize / DG_ALIGNMENT};
+                       .lines_per_tile = 1 + itemsize * STRIP * TILE_COLUMNS / DG_ALIGNMENT};
     if (g->transposed && b->first > 0)
         transpose(out, out_stride, whole, k->rows, k->results, b->block_columns);
     if (whole > 0)

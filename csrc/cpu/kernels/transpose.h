@@ -59,7 +59,8 @@ static inline void transpose(const real *from, int64_t from_stride, int64_t rows
                              int64_t to_stride) {
     if (rows < SQUARE) {
         for (int64_t j = 0; j < columns; j++)
-            for (int64_t i = 0; i < rows; i++)
+            for (int64_t i = 0; i < rows;
+                 i++) // NOLINTNEXTLINE(*.uninitialized.Assign): it loses count of rows
                 to[j * to_stride + i] = from[i * from_stride + j];
         return;
     }

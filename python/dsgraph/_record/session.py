@@ -204,7 +204,9 @@ class Session:
                 self.adopted = self._training.grads.unknown()
                 if self.adopted:
                     raise Unsettled(
-                        "state", "on every call it finds new tensors as its weights' gradients"
+                        "state",
+                        "it uses gradients from before the call, which are new tensors each time "
+                        "unless they are zeroed with set_to_none=False",
                     ) from None
             if self.adopted:
                 raise Unsettled("state", "on every call it takes a new tensor from an lru_cache") from None

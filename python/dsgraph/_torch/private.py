@@ -182,8 +182,39 @@ push_saving_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
 pop_saving_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
 has_autograd_threads = _find("_C._is_multithreading_enabled")
 set_autograd_threads = _find("_C._set_multithreading_enabled")
+current_pass = _find("_C._current_graph_task_id")
+after_pass = _find("autograd.Variable._execution_engine.queue_callback")
+run_backward = _find("autograd.Variable._execution_engine.run_backward")
+"""Takes roots, their gradients, keep_graph, create_graph, inputs, allow_unreachable and accumulate_grad."""
+ASKS_FOR_ZEROS = ("torch.autograd.function", "set_materialize_grads")
 use_count = _find("Tensor._use_count")
 storage_use_count = _find("_C._storage_Use_Count")
+_enter_vmap, _leave_vmap = (_find(f"_C._vmapmode_{way}_nesting") for way in ("increment", "decrement"))
+
+
+def set_only_hook(leaf: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """Unlike `register_hook`, it does not count as a hook that some recorded call may have made."""
+    leaf._backward_hooks = {0: hook}
+
+
+def vmap_depth() -> int:
+    """That of the vmap behind `is_grads_batched`, under which a backward pass refuses to start."""
+    _enter_vmap()
+    return int(_leave_vmap())
+
+
+def at_vmap_depth(depth: int, function: Callable[..., Any], *args: Any) -> Any:
+    def go_to(wanted: int) -> None:
+        while (now := vmap_depth()) != wanted:
+            (_enter_vmap if now < wanted else _leave_vmap)()
+
+    before = vmap_depth()
+    try:
+        go_to(depth)
+        return function(*args)
+    finally:
+        go_to(before)
+
 
 # ---- Switches ----
 

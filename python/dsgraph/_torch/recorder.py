@@ -38,7 +38,7 @@ from dsgraph._torch.foreign import ForeignStep, dense_strides
 from dsgraph._torch.library import DTYPES, OPAQUE, TORCH, has_memory, is_pinned
 from dsgraph._torch.modes import FunctionMode, watching
 from dsgraph._torch.schema import Op, describe, tensors_in
-from dsgraph._torch.shadows import PLAIN_TYPES, Shadows
+from dsgraph._torch.shadows import PLAIN_TYPES, Shadows, any_overlap
 from dsgraph._torch.support import modules_in, optimizers_in
 from dsgraph._torch.templates.log import Log
 from dsgraph._torch.training.backward import Runner
@@ -258,7 +258,10 @@ class TorchRecorder:
         """One of torch's begins. Returns whether to be told of its next call too."""
         if feature := private.own_tracing(module, frame):
             self.step_aside(feature)
-        return (module, frame.f_code.co_name) == private.COMPILED_CALL
+        function = module, frame.f_code.co_name
+        if function == private.ASKS_FOR_ZEROS and self.training and not frame.f_locals.get("value"):
+            self.training.note_no_zeros(frame.f_locals.get("self"))
+        return function in (private.COMPILED_CALL, private.ASKS_FOR_ZEROS)
 
     @staticmethod
     def question_for(module: str) -> tuple[str, Callable[[], object]] | None:
@@ -454,6 +457,8 @@ class TorchRecorder:
         written = op.written(args, kwargs)
         results = written + [x for x in tensors_in(result) if not any(x is other for other in written)]
         if not self._lowers or any(x.dtype in OPAQUE for x in tensors_in((args, kwargs, results))):
+            return False
+        if len(written) > 1 and any_overlap(written):  # a rule makes every new value from the old ones
             return False
         lowered = self._apply_rule(op, args, kwargs, on_gpu=any(x.is_cuda for x in results))
         # Where our shape or type promotion is not torch's, torch runs the op.

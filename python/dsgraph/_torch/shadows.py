@@ -4,6 +4,7 @@ Each torch storage has a shadow: a symbolic tensor of ours that covers it. A tor
 that shadow with its own shape, strides and offset, so torch's view ops need no recording at all.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,11 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
     return a_start < b_end and b_start < a_end
+
+
+def any_overlap(tensors: list[torch.Tensor]) -> bool:
+    extents = sorted(_extent(tensor) for tensor in tensors if tensor.numel())
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(extents))
 
 
 def _check_supported(tensor: torch.Tensor) -> None:

@@ -94,12 +94,12 @@ class TorchSupport:
     @staticmethod
     def gets_gradient(value: Any) -> bool:
         """Whether an op on it would now be differentiated."""
-        return (
-            torch.is_grad_enabled()
-            and is_a(value, torch.Tensor)
-            and value.requires_grad
-            and not is_dropping.get()
-        )
+        return TorchSupport.keeps_histories() and is_a(value, torch.Tensor) and value.requires_grad
+
+    @staticmethod
+    def keeps_histories() -> bool:
+        """Whether grad mode is on, and no enclosing call is going to drop what that makes."""
+        return torch.is_grad_enabled() and not is_dropping.get()
 
     def without_grad(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

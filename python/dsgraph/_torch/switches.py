@@ -17,6 +17,7 @@ _EVERYWHERE = (
     torch.is_grad_enabled,
     is_dropping.get,
     torch.is_inference_mode_enabled,
+    torch.is_anomaly_enabled,
     torch.get_default_dtype,
     functools.partial(torch.is_autocast_enabled, "cpu"),
     functools.partial(torch.get_autocast_dtype, "cpu"),

@@ -24,12 +24,11 @@ def decline_for(error: Exception) -> Decline:
     )
 
 
-def check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int) -> None:
+def check_recordable(state: _C.Snapshot, call: _C.Snapshot, variants: int, *, may_train: bool) -> None:
     if torch := torch_support():
         torch.check_recordable(state, call)
     check_visible(state, call)
     volatile.check(state)
     if variants >= MOST_VARIANTS:
-        raise Decline(
-            "host-read", f"the values that it reads on the host have gone more than {MOST_VARIANTS} ways"
-        )
+        what = "the values that it reads on the host" + ", or the gradients that it finds," * may_train
+        raise Decline("host-read", f"{what} have gone more than {MOST_VARIANTS} ways")

@@ -30,6 +30,7 @@ from dsgraph._wrapper.refusals import UNEXPECTED, check_recordable, decline_for
 from dsgraph._wrapper.reporting import report_decline, report_failed_capture, report_lost_gradients
 from dsgraph._wrapper.resting import PATIENCE, PlainCalls
 from dsgraph._wrapper.templates import Templates
+from dsgraph._wrapper.training import Training, has_torchs_tensors
 from dsgraph._wrapper.verdicts import SETTLING_CALLS, Settling, Verdict, note
 
 MOST_TRIVIAL = 2
@@ -85,7 +86,7 @@ class Wrapper(_C.Cache):
             self._was_interrupted = False
             self._trivial_recordings = 0  # in a row
             self._lowers = True  # until our GPU kernels fail this target
-            self._has_optimizer = False
+            self._training = Training(differentiable=self.options.differentiable)
             self.backward: Wrapper | None = None
             self._runner: Runner | None = None
 
@@ -115,8 +116,7 @@ class Wrapper(_C.Cache):
         if not self.options.enabled or (torch and torch.is_exporting()):
             return None
         state = self._snapshot()
-        if torch and not self._has_optimizer and torch.optimizers_in(state):
-            self._has_optimizer = True
+        if self._training.finds_optimizer(state):  # the weights' flags count from now on
             state = self._snapshot()
         with self._lock:
             old = self.generation
@@ -153,7 +153,7 @@ class Wrapper(_C.Cache):
 
     def _follows_requires_grad(self) -> bool:
         """Whether a weight's flag can decide anything, even in evaluation mode."""
-        return self.options.differentiable or self._has_optimizer
+        return self.options.differentiable or self._training.has_optimizer
 
     def miss(self, why: int, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
         """C calls this for every call that it did not replay. Subclasses override `_serve`."""
@@ -172,7 +172,16 @@ class Wrapper(_C.Cache):
         if why == _C.MISS_NESTED or not (generation := self.generation or self.refresh()):
             if why != _C.MISS_NESTED or self.counts_inline_calls:
                 self._count_eager("inside another recording" if why == _C.MISS_NESTED else "switched off")
-            keeps_grad = _C.grad_mode() and self._keeps_grad_inline(method, args, kwargs)
+            is_inference = functools.partial(self._is_inference_inline, method, args, kwargs)
+            keeps_grad = _C.grad_mode() and not (torch.unobserved(is_inference) if torch else is_inference())
+            if (
+                why == _C.MISS_NESTED
+                and torch
+                and torch.keeps_histories()
+                and self.is_root
+                and torch.unobserved(is_inference)
+            ):
+                function, args, kwargs = torch.without_grad, (function, args, kwargs), {}
             return _C.in_grad_mode(keeps_grad, function, *args, **kwargs)
         if decline := self.drops.take_decline():  # like backing off, this is no error even if strict
             self.report(decline, may_raise=False)
@@ -225,7 +234,7 @@ class Wrapper(_C.Cache):
                 call.family() if rehearses else call.key()
             ):
                 return None
-            check_recordable(state, call, mismatched)
+            check_recordable(state, call, mismatched, may_train=self._training.allows(call))
             if call.sealed() and (not self.options.dynamic or obstacle_to_rehearsal(state, call)):
                 raise unseen_argument(call.sealed()[0])
             self._declined.pop(call.key(), None)
@@ -239,9 +248,9 @@ class Wrapper(_C.Cache):
                 is_fragment=not self.is_root,
                 is_backward=self._is_backward,
             )
-            if self._may_train(state, call) and _has_torchs_tensors(state, call):
+            if self._training.allows(call) and has_torchs_tensors(state, call):
                 session.follow_training(
-                    self._runner_for(state) if self._keeps_histories(state, call) else None
+                    self._runner_for(state) if self._training.keeps_histories(state, call) else None
                 )
             return session
         except Decline as decline:
@@ -261,7 +270,7 @@ class Wrapper(_C.Cache):
         self._set_terms_of_rest(state, call, reason)
         self.note_waste()
         # Where we could not look, gradients may be wanted too.
-        keeps_grad = reason in ("grad", "unreadable") or self._keeps_histories(state, call)
+        keeps_grad = reason in ("grad", "unreadable") or self._training.keeps_histories(state, call)
         if not keeps_grad:
             if self._drops_gradients():
                 self._dropped_at = self.clock
@@ -312,15 +321,19 @@ class Wrapper(_C.Cache):
             self.journal.note_contents(state)
         return result
 
-    def _keeps_grad_inline(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _is_inference_inline(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Inside another recording, a call gives the gradients that it would give by itself."""
         if self.options.differentiable or not (generation := self.refresh()):
-            return True
+            return False
+        state, torch = generation[0], torch_support()
+        call = _C.snapshot_call(state, method, *args, **kwargs)
         try:
-            self._check_inference(generation[0], _C.snapshot_call(generation[0], method, *args, **kwargs))
+            self._check_inference(state, call)
+            if torch:
+                torch.check_gradients(state, call)
         except Decline:
-            return True
-        return False
+            return False
+        return True
 
     def _check_inference(self, state: _C.Snapshot, call: _C.Snapshot) -> None:
         gradients.check_inference(state, call)
@@ -335,25 +348,8 @@ class Wrapper(_C.Cache):
             self._check_inference(state, call)
         if torch := torch_support():
             torch.check_no_transform()
-            if not self._may_train(state, call):
+            if not self._training.allows(call):
                 torch.check_gradients(state, call)
-
-    def _may_train(self, state: _C.Snapshot, call: _C.Snapshot) -> bool:
-        """Whether a call of torch's may use gradients: because it was allowed to, or as a whole step."""
-        torch = torch_support()
-        return torch is not None and (
-            self.options.differentiable or self._has_optimizer or bool(torch.optimizers_in(call))
-        )
-
-    def _keeps_histories(self, state: _C.Snapshot, call: _C.Snapshot) -> bool:
-        """A step's results keep theirs unless it looks like inference in every other way."""
-        if self.options.differentiable or not (self._may_train(state, call) and (torch := torch_support())):
-            return self.options.differentiable
-        try:
-            torch.check_gradients(state, call)
-        except Decline:
-            return True
-        return False
 
     def _runner_for(self, state: _C.Snapshot) -> Runner:
         with self._lock:
@@ -367,7 +363,7 @@ class Wrapper(_C.Cache):
             return self._runner
 
     def _as_inference(self, invocation: Invocation) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        if self._keeps_histories(invocation.state, invocation.call):
+        if self._training.keeps_histories(invocation.state, invocation.call):
             return lambda function: function
         return functools.partial(self._inference.wrap, state=invocation.state, is_recorded=True)
 
@@ -389,7 +385,7 @@ class Wrapper(_C.Cache):
         method: str | None,
     ) -> Any:
         function, args, kwargs, state, call = invocation
-        keeps_histories = self._keeps_histories(state, call)
+        keeps_histories = self._training.keeps_histories(state, call)
         start, signature = time.perf_counter(), Signature.of(call, method, args, kwargs)
         try:
             result = session.run(function, args, kwargs, self._as_inference(invocation))
@@ -427,7 +423,7 @@ class Wrapper(_C.Cache):
         verdict = None
         captured, state, call = False, invocation.state, invocation.call
         try:
-            if drops_gradients := not self._may_train(state, call) and self._drops_gradients():
+            if drops_gradients := not self._training.allows(call) and self._drops_gradients():
                 self._dropped_at = self.clock
             try:
                 session.abandoned = self._check_settled(state)
@@ -571,11 +567,6 @@ class Wrapper(_C.Cache):
             report_decline(
                 self.name, reason, cause, place, raises=self.options.strict and may_raise, is_new=is_new
             )
-
-
-def _has_torchs_tensors(*snapshots: _C.Snapshot) -> bool:
-    torch = torch_support()
-    return torch is not None and any(torch.library.owns(x) for each in snapshots for x, *_ in each.tensors())
 
 
 def new_graphed(*args: Any, **kwargs: Any) -> _C.Graphed:

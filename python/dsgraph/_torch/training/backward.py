@@ -1,4 +1,10 @@
-"""A replay's grad_fn, and the backward pass behind it."""
+"""A replay's place in torch's history, and the backward pass behind it.
+
+Usually that place is one node. But torch must not reach a tensor that only unused results depend on: it would
+fire its hooks, and free or run its history. So if the results depend on different variables, there is a node
+for the results of each kind, and one for the variables of each kind. The first of the latter to run does the
+work for all.
+"""
 
 import contextlib
 import weakref
@@ -13,6 +19,7 @@ from dsgraph._torch import private
 from dsgraph._torch.grad_mode import in_grad_mode
 from dsgraph._torch.templates import revival
 from dsgraph._torch.training.nodes import Edge, Gradients, Nodes, edge_of, in_own_pass, reachable
+from dsgraph._torch.training.parts import Part, parts_of
 from dsgraph._torch.training.saved import Saved, supplying
 
 Runner = Callable[["Backward", Saved, Gradients, Sequence[int]], Gradients]
@@ -27,8 +34,9 @@ class Backward:
     symbols: Sequence[Size]
     """A template's nodes hold sizes in terms of these. Each call supplies their values."""
     runner: Runner | None
-    inner: Sequence[int] = ()
-    """The positions of the results from which others are computed."""
+
+    def __post_init__(self) -> None:
+        self.parts = parts_of(self.nodes)
 
     def run(self, saved: Saved, gradients: Gradients, sizes: Sequence[int]) -> list[torch.Tensor | None]:
         with (
@@ -52,7 +60,7 @@ class Backward:
         }
         ends = [edge for edge in reachable([*roots.values()], owners)[1] if edge in owners]
         results = [None if x is None else x.detach() for x in results]
-        outer = Backward(Nodes([*roots.values()], ends), self.symbols, None)
+        outer = Backward(Nodes([*roots.values()], ends, self.nodes.without_zeros), self.symbols, None)
         attach(outer, [results[at] for at in roots], saved, [owners[edge] for edge in ends], sizes)
         return results
 
@@ -67,6 +75,48 @@ class _Place(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         return gradients
+
+
+class _Call:
+    """What the nodes of one part of one call share."""
+
+    def __init__(
+        self, backward: Backward, part: Part, results: Sequence[Any], places: list[Any], sizes: Sequence[int]
+    ) -> None:
+        self.backward, self.part, self._places, self._sizes = backward, part, places, sizes
+        self._inner = [(at, weakref.ref(results[at])) for at in part.inner]
+        self._passes: dict[int, _Pass] = {}
+
+    def run(self, saved: Saved, given: dict[int, Any]) -> Gradients:
+        """Takes gradients under their results' positions, and gives one for each variable."""
+        backward, gradients = self.backward, tuple(map(given.get, range(len(self.backward.nodes.roots))))
+        for at, result in self._inner:
+            if any(x is not None for other, x in given.items() if other != at):
+                _check_unwatched(result())
+        if torch.is_grad_enabled():
+            return backward.run_differentiably(saved, gradients, self._sizes, self._places)
+        if backward.runner is None or RuntimeError in map(type, saved):
+            return in_own_pass(backward.run, saved, gradients, self._sizes)
+        return backward.runner(backward, saved, gradients, self._sizes)
+
+    def present_pass(self) -> "_Pass":
+        if (number := private.current_pass()) not in self._passes:
+            self._passes[number] = _Pass()
+            private.after_pass(lambda: self._passes.pop(number))
+        return self._passes[number]
+
+
+class _Pass:
+    def __init__(self) -> None:
+        self.saved: Saved | None = None
+        self.given: dict[int, Any] = {}
+        """Gradients of results, which have yet to be passed on."""
+        self.sums: dict[int, Any] = {}
+
+
+def _save(ctx: Any, saved: Saved) -> None:
+    ctx.errors = {at: x for at, x in enumerate(saved) if type(x) is RuntimeError}
+    ctx.save_for_backward(*[None if type(x) is RuntimeError else x for x in saved] if ctx.errors else saved)
 
 
 def _unpacked(ctx: Any) -> Saved:
@@ -97,30 +147,84 @@ def _check_unwatched(result: torch.Tensor | None) -> None:
 
 
 class Graphed(torch.autograd.Function):
-    """Torch names the node after this class."""
+    """The one node. Torch names it after this class."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *variables: torch.Tensor) -> Any:
-        ctx.backward_pass, results, saved, ctx.variables, ctx.sizes = call
-        ctx.errors = {at: x for at, x in enumerate(saved) if type(x) is RuntimeError}
-        ctx.inner = [weakref.ref(results[at]) for at in ctx.backward_pass.inner]
-        ctx.save_for_backward(
-            *[None if type(x) is RuntimeError else x for x in saved] if ctx.errors else saved
-        )
+    def forward(ctx: Any, given: tuple[_Call, Any, Saved], *variables: torch.Tensor) -> Any:
+        ctx.call, results, saved = given
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        _save(ctx, saved)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        backward, saved = ctx.backward_pass, _unpacked(ctx)
-        for at, result in zip(backward.inner, ctx.inner, strict=True):
-            if any(x is not None for x in gradients[:at] + gradients[at + 1 :]):
-                _check_unwatched(result())
-        if torch.is_grad_enabled():
-            return None, *backward.run_differentiably(saved, gradients, ctx.sizes, ctx.variables)
-        if backward.runner is None or RuntimeError in map(type, saved):
-            return None, *in_own_pass(backward.run, saved, gradients, ctx.sizes)
-        return None, *backward.runner(backward, saved, gradients, ctx.sizes)
+        part = ctx.call.part
+        sums = ctx.call.run(_unpacked(ctx), dict(zip(part.results, gradients, strict=True)))
+        return None, *(sums[at] for at in part.variables[0])
+
+
+class GraphedResults(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: tuple[_Call, list[int], Any], *tokens: torch.Tensor) -> Any:
+        ctx.call, ctx.positions, results = given
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.call.present_pass().given.update(zip(ctx.positions, gradients, strict=True))
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class GraphedVariables(torch.autograd.Function):
+    """Its result, like the next one's, is an empty token that only makes an edge."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[_Call, list[int]], token: torch.Tensor, *variables: Any) -> Any:
+        (ctx.call, ctx.positions), ctx.keeper = given, token.grad_fn
+        ctx.set_materialize_grads(False)
+        return token.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        now = ctx.call.present_pass()
+        if given := now.given:
+            now.given, now.saved = {}, _unpacked(ctx.keeper) if now.saved is None else now.saved
+            for at, new in enumerate(ctx.call.run(now.saved, given)):
+                if new is not None:
+                    now.sums[at] = now.sums[at] + new if at in now.sums else new
+        return None, None, *(now.sums.pop(at, None) for at in ctx.positions)
+
+
+class GraphedSaved(torch.autograd.Function):
+    """It runs after all the others, and torch then frees what it holds."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[_Call, Saved], leaf: torch.Tensor) -> Any:
+        ctx.call, saved = given
+        ctx.set_materialize_grads(False)
+        _save(ctx, saved)
+        return leaf.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        ctx.call.present_pass().saved = None
+        return None, None
+
+
+def _attach_part(call: _Call, results: Sequence[Any], saved: Saved, variables: Sequence[Any]) -> None:
+    def picked(items: Sequence[Any], positions: list[int]) -> tuple[Any, ...]:
+        return tuple(items[at] for at in positions)
+
+    part = call.part
+    if len(part.variables) == len(part.kinds) == 1:
+        Graphed.apply((call, picked(results, part.results), saved), *picked(variables, part.variables[0]))
+        return
+    leaf = torch.empty(0, device=results[part.results[0]].device, requires_grad=True)
+    keeper = GraphedSaved.apply((call, saved), leaf)
+    tokens = [GraphedVariables.apply((call, own), keeper, *picked(variables, own)) for own in part.variables]
+    for own, needs in part.kinds:
+        GraphedResults.apply((call, own, picked(results, own)), keeper, *picked(tokens, needs))
 
 
 def attach(
@@ -135,7 +239,10 @@ def attach(
         if private.is_view(result):  # a later write to it would look for the history of its base
             private.swap_contents(result, result.detach())
     places = [x if x.is_leaf else in_grad_mode(True, _Place.apply, x) for x in variables]
-    in_grad_mode(True, Graphed.apply, (backward, results, saved, places, sizes), *variables)
+    for part in backward.parts:
+        in_grad_mode(
+            True, _attach_part, _Call(backward, part, results, places, sizes), results, saved, variables
+        )
 
 
 def attach_view(view: torch.Tensor, base: torch.Tensor) -> None:

@@ -69,10 +69,12 @@ class TrainingCall:
         self.symbols: Sequence[Size] = ()
         self.changed_grads: list[int] = []
         self.live_slots: list[int] = []
-        """These two hold positions, which a rehearsal takes from the recorded call."""
+        self.wants_zeros: list[bool] = []
+        """A rehearsal takes these three from the recorded call."""
         self._saved: list[Slot] = []
         self._reattach: Callable[[], None] | None = None
         self._is_taken_over = False
+        self._without_zeros: set[int] = set()
 
     def for_rehearsal(self, callers: list[torch.Tensor]) -> "TrainingCall":
         return TrainingCall(callers, self._runner, self)
@@ -96,6 +98,10 @@ class TrainingCall:
     def check_saving(self) -> None:
         if self._runner and not self.slots.are_filling():
             raise Decline("hooks", "it uses saved-tensor hooks, as activation checkpointing does")
+
+    def note_no_zeros(self, node: object) -> None:
+        """This custom function takes None for a missing gradient. Its node cannot be asked that later."""
+        self._without_zeros.add(id(node))
 
     def _variables_by_edge(self) -> dict[Edge, torch.Tensor]:
         self._owners = self._owners or {nodes.edge_of(x): x for x in self._variables}
@@ -177,15 +183,19 @@ class TrainingCall:
         """Gives the same call for the recorded results."""
         edges = list(map(nodes.edge_of, roots))
         order, ends = self._walk(edges)
-        for node in filter(nodes.is_custom, order):
+        custom = list(filter(nodes.is_custom, order))
+        for node in custom:
             _check_context(node)
+        if not self._like:
+            self.wants_zeros = [id(node) not in self._without_zeros for node in custom]
+        zeroed = {node for node, wants in zip(custom, (self._like or self).wants_zeros, strict=True) if wants}
         ends = {edge: x for edge, x in ends.items() if edge in self._owners or not tensors.is_own(x)}
         if not ends or not ends.keys() <= self._owners.keys():
             raise Decline("autograd", "its result's history leads to no argument or weight, or to others too")
         self._take_slots()
-        taken = {edge for node in order for edge in node.next_functions}
-        inner = [at for at, edge in enumerate(edges) if edge in taken]
-        backward_pass = backward.Backward(nodes.Nodes(edges, list(ends)), self.symbols, self._runner, inner)
+        backward_pass = backward.Backward(
+            nodes.Nodes(edges, list(ends), set(custom) - zeroed), self.symbols, self._runner
+        )
         saved: list[Any] = [slot.tensor for slot in self._saved if not slot.error()]
         recipe.add_call(
             backward.attach,

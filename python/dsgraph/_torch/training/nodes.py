@@ -20,12 +20,20 @@ Gradients = Sequence[torch.Tensor | None]
 _T = TypeVar("_T")
 
 
+class _Follower(torch.autograd.Function):
+    """Unlike a view, it runs no op on its operand, which may be a twin."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device="cpu")
+
+
 def edge_of(tensor: torch.Tensor) -> Edge:
     """Takes one that requires grad. A leaf's node shows only behind another."""
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    carried = in_grad_mode(True, _Carrier.apply, tensor, None)
-    edge: Edge = carried.grad_fn.next_functions[0]
+    follower = in_grad_mode(True, _Follower.apply, tensor)
+    edge: Edge = follower.grad_fn.next_functions[0]
     return edge
 
 
@@ -62,13 +70,16 @@ def reachable(roots: Sequence[Edge], ends: Container[Edge]) -> tuple[list[Any], 
         edges = order[-1].next_functions
 
 
-def _custom_gradients(node: Any, given: Gradients, size_of: Callable[[Any], Any]) -> Gradients:
-    """Gives one for each of its edges. It cannot be asked whether it wants zeros, which suit any."""
-    filled = [
+def _with_zeros(node: Any, given: Gradients, size_of: Callable[[Any], Any]) -> list[torch.Tensor | None]:
+    return [
         torch.zeros([*map(size_of, form.shape)], dtype=form.dtype, device=form.device) if x is None else x
         for x, form in zip(given, private.input_forms(node), strict=True)
     ]
-    results = node.apply(*filled)
+
+
+def _custom_gradients(node: Any, given: Gradients) -> Gradients:
+    """Gives one for each of its edges."""
+    results = node.apply(*given)
     results, needs = results if isinstance(results, tuple) else (results,), node.needs_input_grad
     if len(results) < len(needs) or any(extra is not None for extra in results[len(needs) :]):
         raise RuntimeError(
@@ -96,9 +107,10 @@ def _conformed(gradient: torch.Tensor, edge: Edge, size_of: Callable[[Any], Any]
 
 
 class Nodes:
-    def __init__(self, roots: list[Edge], ends: list[Edge]) -> None:
-        self.roots, self.ends = roots, ends
-        self._order = reachable(roots, set(ends))[0]
+    def __init__(self, roots: list[Edge], ends: list[Edge], without_zeros: set[Any]) -> None:
+        """The last are the custom nodes that take None for a missing gradient."""
+        self.roots, self.ends, self.without_zeros = roots, ends, without_zeros
+        self.order = reachable(roots, set(ends))[0]
 
     def run(self, gradients: Gradients, size_of: Callable[[Any], Any]) -> list[torch.Tensor | None]:
         """Takes a gradient for each root, and gives one for each end. `size_of` reads a node's sizes."""
@@ -107,32 +119,25 @@ class Nodes:
         def add(edge: Edge, gradient: torch.Tensor) -> None:
             sums[edge] = sums[edge] + gradient if edge in sums else gradient
 
+        reached = set()
         for edge, gradient in zip(self.roots, gradients, strict=True):
             if gradient is not None:
                 add(edge, gradient)
-        for node in self._order:
+                reached.add(edge[0])
+        for node in filter(reached.__contains__, self.order):
+            reached.update(target for target, _ in node.next_functions)
             given = [sums.pop((node, at), None) for at in range(len(private.input_forms(node)))]
-            if all(gradient is None for gradient in given):
+            if is_custom(node) and node not in self.without_zeros:
+                given = _with_zeros(node, given, size_of)
+            elif all(gradient is None for gradient in given) and not is_custom(node):
                 continue
-            results: Any = _custom_gradients(node, given, size_of) if is_custom(node) else node(*given)
+            results: Any = _custom_gradients(node, given) if is_custom(node) else node(*given)
             results = results if isinstance(results, tuple | list) else [results]
             for at, (edge, gradient) in enumerate(zip(node.next_functions, results, strict=True)):
                 if edge[0] is not None and gradient is not None:
                     source = f"{node.name()} returned an invalid gradient at index {at}"
                     add(edge, _conformed(gradient, edge, size_of, source))
         return [sums.get(edge) for edge in self.ends]
-
-
-class _Carrier(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor, work: Callable[[], None] | None) -> torch.Tensor:
-        ctx.work = work
-        return torch.zeros((), device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
-        vars(ctx).pop("work")()
-        return None, None
 
 
 def in_own_pass(function: Callable[..., _T], *args: Any) -> _T:
@@ -142,8 +147,10 @@ def in_own_pass(function: Callable[..., _T], *args: Any) -> _T:
     """
     results, has_grad = list[_T](), torch.is_grad_enabled()
 
-    def work() -> None:
-        results.append(in_grad_mode(has_grad, function, *args))
+    def work(_: torch.Tensor) -> None:
+        results.append(private.at_vmap_depth(depth, in_grad_mode, has_grad, function, *args))
 
-    in_grad_mode(True, _Carrier.apply, torch.zeros((), device="cpu", requires_grad=True), work).backward()
+    leaf, depth = torch.zeros((), device="cpu", requires_grad=True), private.vmap_depth()
+    private.set_only_hook(leaf, work)
+    private.at_vmap_depth(0, private.run_backward, (leaf,), (leaf.detach(),), False, False, (), True, True)
     return results.pop()

@@ -37,7 +37,8 @@ def _version(tensor: torch.Tensor) -> int:
 
 class Slot:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor: torch.Tensor | None = tensor.detach()  # with its history it would be in a cycle
+        # With its history it would be in a cycle. A weight has none, and may yet be given other data.
+        self.tensor: torch.Tensor | None = tensor if type(tensor) is torch.nn.Parameter else tensor.detach()
         self._version = _version(tensor)
         self._fetch: Callable[[], torch.Tensor | RuntimeError] | None = None
 
