@@ -77,6 +77,7 @@ def compare(row: str, options: argparse.Namespace) -> list[str]:
 
     dg.Graphed(torch.relu)(torch.ones(1))  # torch imports much on the first use of any mode
     calls, peaks = [at_precision(dg.Graphed(model, strict=True)), at_precision(model)], []
+    calls[1]()  # torch generates its kernels, which the recorded call would otherwise be charged for
     for call in calls:
         before = settled_memory()
         call()

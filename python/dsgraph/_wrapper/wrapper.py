@@ -196,6 +196,12 @@ class Wrapper(_C.Cache):
             self.report(decline)
             reason = self._reason_for_gradients(state, call) or decline.reason
             return self._run_eagerly(reason, invocation)
+        if (
+            self.clock == 1
+            and self._training.will_make_state(state)
+            and self._training.keeps_histories(state, call)
+        ):
+            return self._run_eagerly(None, invocation, "settling")
         verdict = self._declined.get(call.key())
         if (verdict is None or verdict.is_outdated()) and why != _C.MISS_FAILED:
             variants = Variants(programs.get(call.key(), ()))
