@@ -159,7 +159,7 @@ def test_a_wrapper_for_inference_inside(has_grad):
 
     model = Function(forward, student=mlp(), teacher=dg.Graphed(mlp().eval()))
     assert_replays_both_ways(
-        agree(model, lambda call, model, at: call(torch.randn(5, 8)).square().sum().backward())
+        agree(model, lambda call, model, at: call(torch.randn(5 + at // 2, 8)).square().sum().backward(), 10)
     )
 
 
@@ -342,12 +342,12 @@ class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, shift, scale):
         ctx.save_for_backward(x)
-        ctx.rows = x.shape[0]
+        ctx.rows = [x.shape[0]]
         return x.round() + shift, x * scale
 
     @staticmethod
     def backward(ctx, first, second):
-        return -first * ctx.saved_tensors[0] * SETTINGS["factor"] / ctx.rows + second, None, second
+        return -first * ctx.saved_tensors[0] * SETTINGS["factor"] / ctx.rows.pop() + second, None, second
 
 
 class Counting(torch.autograd.Function):

@@ -22,11 +22,12 @@ class Training:
         self.has_optimizer |= is_first
         return is_first
 
-    def will_make_state(self, state: _C.Snapshot) -> bool:
+    def will_make_state(self, state: _C.Snapshot, call: _C.Snapshot) -> bool:
         """Whether it holds an optimizer whose first step will change it, and so is not worth recording."""
         optimizers = torch.optimizers_in(state) if self.has_optimizer and (torch := torch_support()) else ()
         groups = (group for each in optimizers if not each.state for group in each.param_groups)
-        return any("betas" in group or group.get("momentum") for group in groups)
+        has_state = any("betas" in group or group.get("momentum") for group in groups)
+        return has_state and self.keeps_histories(state, call)
 
     def allows(self, call: _C.Snapshot) -> bool:
         """Whether the call may use gradients: because the wrapper was told so, or as a whole step."""

@@ -172,17 +172,7 @@ class Wrapper(_C.Cache):
         if why == _C.MISS_NESTED or not (generation := self.generation or self.refresh()):
             if why != _C.MISS_NESTED or self.counts_inline_calls:
                 self._count_eager("inside another recording" if why == _C.MISS_NESTED else "switched off")
-            is_inference = functools.partial(self._is_inference_inline, method, args, kwargs)
-            keeps_grad = _C.grad_mode() and not (torch.unobserved(is_inference) if torch else is_inference())
-            if (
-                why == _C.MISS_NESTED
-                and torch
-                and torch.keeps_histories()
-                and self.is_root
-                and torch.unobserved(is_inference)
-            ):
-                function, args, kwargs = torch.without_grad, (function, args, kwargs), {}
-            return _C.in_grad_mode(keeps_grad, function, *args, **kwargs)
+            return self._run_inline(method, args, kwargs, is_nested=why == _C.MISS_NESTED)
         if decline := self.drops.take_decline():  # like backing off, this is no error even if strict
             self.report(decline, may_raise=False)
         if torch:
@@ -196,11 +186,7 @@ class Wrapper(_C.Cache):
             self.report(decline)
             reason = self._reason_for_gradients(state, call) or decline.reason
             return self._run_eagerly(reason, invocation)
-        if (
-            self.clock == 1
-            and self._training.will_make_state(state)
-            and self._training.keeps_histories(state, call)
-        ):
+        if self.clock == 1 and self._training.will_make_state(state, call):
             return self._run_eagerly(None, invocation, "settling")
         verdict = self._declined.get(call.key())
         if (verdict is None or verdict.is_outdated()) and why != _C.MISS_FAILED:
@@ -327,8 +313,19 @@ class Wrapper(_C.Cache):
             self.journal.note_contents(state)
         return result
 
-    def _is_inference_inline(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _run_inline(
+        self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_nested: bool
+    ) -> Any:
         """Inside another recording, a call gives the gradients that it would give by itself."""
+        function, torch = self.function(method), torch_support()
+        may_drop = torch is not None and is_nested and self.is_root and torch.keeps_histories()
+        ask = functools.partial(self._is_inference, method, args, kwargs)
+        is_inference = (may_drop or _C.grad_mode()) and (torch.unobserved(ask) if torch else ask())
+        if torch and may_drop and is_inference:
+            function, args, kwargs = torch.without_grad, (function, args, kwargs), {}
+        return _C.in_grad_mode(_C.grad_mode() and not is_inference, function, *args, **kwargs)
+
+    def _is_inference(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self.options.differentiable or not (generation := self.refresh()):
             return False
         state, torch = generation[0], torch_support()

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -69,12 +70,13 @@ class TrainingCall:
         self.symbols: Sequence[Size] = ()
         self.changed_grads: list[int] = []
         self.live_slots: list[int] = []
-        self.wants_zeros: list[bool] = []
-        """A rehearsal takes these three from the recorded call."""
+        """A rehearsal takes these two from the recorded call."""
+        self.outline: list[tuple[type, bool]] = []
+        """The type of each node, and whether it takes None for a missing gradient."""
         self._saved: list[Slot] = []
         self._reattach: Callable[[], None] | None = None
         self._is_taken_over = False
-        self._without_zeros: set[int] = set()
+        self._without_zeros = weakref.WeakSet[Any]()
 
     def for_rehearsal(self, callers: list[torch.Tensor]) -> "TrainingCall":
         return TrainingCall(callers, self._runner, self)
@@ -101,7 +103,7 @@ class TrainingCall:
 
     def note_no_zeros(self, node: object) -> None:
         """This custom function takes None for a missing gradient. Its node cannot be asked that later."""
-        self._without_zeros.add(id(node))
+        self._without_zeros.add(node)
 
     def _variables_by_edge(self) -> dict[Edge, torch.Tensor]:
         self._owners = self._owners or {nodes.edge_of(x): x for x in self._variables}
@@ -183,18 +185,19 @@ class TrainingCall:
         """Gives the same call for the recorded results."""
         edges = list(map(nodes.edge_of, roots))
         order, ends = self._walk(edges)
-        custom = list(filter(nodes.is_custom, order))
-        for node in custom:
+        for node in filter(nodes.is_custom, order):
             _check_context(node)
-        if not self._like:
-            self.wants_zeros = [id(node) not in self._without_zeros for node in custom]
-        zeroed = {node for node, wants in zip(custom, (self._like or self).wants_zeros, strict=True) if wants}
+        self.outline = [(type(node), nodes.is_custom(node) and node in self._without_zeros) for node in order]
+        outline = (self._like or self).outline
+        if [kind for kind, _ in outline] != list(map(type, order)):
+            raise Decline("autograd", "it has another history when its sizes are symbols")
+        without_zeros = {node for node, (_, takes_none) in zip(order, outline, strict=True) if takes_none}
         ends = {edge: x for edge, x in ends.items() if edge in self._owners or not tensors.is_own(x)}
         if not ends or not ends.keys() <= self._owners.keys():
             raise Decline("autograd", "its result's history leads to no argument or weight, or to others too")
         self._take_slots()
         backward_pass = backward.Backward(
-            nodes.Nodes(edges, list(ends), set(custom) - zeroed), self.symbols, self._runner
+            nodes.Nodes(edges, list(ends), without_zeros), self.symbols, self._runner
         )
         saved: list[Any] = [slot.tensor for slot in self._saved if not slot.error()]
         recipe.add_call(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from dsgraph._base.objects import mapped
 from dsgraph._torch import private
 from dsgraph._torch.grad_mode import in_grad_mode
 
@@ -79,7 +80,12 @@ def _with_zeros(node: Any, given: Gradients, size_of: Callable[[Any], Any]) -> l
 
 def _custom_gradients(node: Any, given: Gradients) -> Gradients:
     """Gives one for each of its edges."""
-    results = node.apply(*given)
+    attributes = mapped(dict(vars(node)), (), id)  # a copy, since the function may use them up
+    try:
+        results = node.apply(*given)
+    finally:
+        vars(node).clear()
+        vars(node).update(attributes)
     results, needs = results if isinstance(results, tuple) else (results,), node.needs_input_grad
     if len(results) < len(needs) or any(extra is not None for extra in results[len(needs) :]):
         raise RuntimeError(
