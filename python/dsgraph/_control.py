@@ -1,7 +1,7 @@
 """Questions to a wrapper, and orders. They are functions because its attributes all belong to its target."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from dsgraph._C import Graphed, cuda_trim
 from dsgraph._wrapper import submodules
@@ -26,7 +26,7 @@ class Stats:
     """The steps in them that torch runs."""
     templates: int = 0
     """How many are kept now. Each serves many sizes, with programs that count only towards `bytes`."""
-    backward: "Stats | None" = None
+    backward: ClassVar["Stats | None"] = None
     """The same for the backward passes of a differentiable wrapper of torch's, once it has had one."""
 
 
@@ -62,10 +62,13 @@ def backward_wrappers_of(graphed: object) -> dict[str, Wrapper]:
 def stats(graphed: object) -> Stats:
     """What a wrapper has done so far, and what it holds. For a model, the sums over its modules."""
     backward = [each for each in backward_wrappers_of(graphed).values() if each.clock]
-    return _stats_of(list(wrappers_of(graphed).values()), _stats_of(backward, None) if backward else None)
+    found = _stats_of(list(wrappers_of(graphed).values()))
+    if backward:
+        vars(found)["backward"] = _stats_of(backward)  # no field: callers rely on those all being numbers
+    return found
 
 
-def _stats_of(wrappers: list[Wrapper], backward: Stats | None) -> Stats:
+def _stats_of(wrappers: list[Wrapper]) -> Stats:
     programs = [replay.program for wrapper in wrappers for replay in wrapper.kept_replays()]
     instances = [replay.program for wrapper in wrappers for replay in wrapper.kept_instances()]
     arena_bytes = sum(size for wrapper in wrappers for _, size in wrapper.arenas.idle())
@@ -77,7 +80,6 @@ def _stats_of(wrappers: list[Wrapper], backward: Stats | None) -> Stats:
         bytes=arena_bytes + sum(program.own_bytes() for program in (*programs, *instances)),
         foreign_ops=sum(program.num_foreign for program in programs),
         templates=sum(len(wrapper.kept_templates()) for wrapper in wrappers),
-        backward=backward,
     )
 
 

@@ -100,7 +100,7 @@ def surroundings():
         "inference mode": torch.is_inference_mode_enabled(),
         "autocast cache": torch.is_autocast_cache_enabled(),
         "profile hook": sys.getprofile(),
-        "dropping gradients": is_dropping.get(),
+        "dropping gradients": is_dropping(),
         "collector": gc.isenabled(),
     }
 

@@ -23,7 +23,7 @@ def with_whole_ops(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     Outside inference mode, autograd's layer would take them apart, and nothing would tell the mode whether
     such an op has switched autocast off for its parts.
     """
-    needs_history = torch.is_grad_enabled() and not is_dropping.get()
+    needs_history = torch.is_grad_enabled() and not is_dropping()
     is_wanted = function is torch.lstm or function is torch.gru or private.is_any_autocast_enabled()
     if not is_wanted or needs_history or differentiates(function):
         return function(*args, **kwargs)

@@ -5,8 +5,9 @@ target may differentiate inside itself. So the target runs in grad mode, and its
 dropped after.
 """
 
-import contextvars
+import functools
 import re
+import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -17,7 +18,15 @@ from dsgraph import _C
 from dsgraph._base.objects import is_a, leaves
 from dsgraph._torch import private
 
-is_dropping = contextvars.ContextVar("is_dropping", default=False)
+
+class _Thread(threading.local):
+    """Not a ContextVar, since setting one back allocates, and so can fail."""
+
+    is_dropping = False
+
+
+_thread = _Thread()
+is_dropping: Callable[[], bool] = functools.partial(getattr, _thread, "is_dropping")
 """Whether this is part of such a call. No wrapper inside it has to decline for the sake of gradients."""
 
 _SWITCHES_ON = frozenset(["enable_grad", "set_grad_enabled"])
@@ -73,16 +82,16 @@ class GradModeCalls:
 
     def is_redundant(self) -> bool:
         """Whether an enclosing call will drop the histories anyway."""
-        return is_dropping.get() and not self.differentiates
+        return is_dropping() and not self.differentiates
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         had_history = [x for x in (*self._held, *_tensors_in([args, kwargs])) if x.grad_fn is not None]
-        was_dropping = is_dropping.get()
+        was_dropping = is_dropping()
         try:
-            is_dropping.set(not self.differentiates)
+            _thread.is_dropping = not self.differentiates
             result = function(*args, **kwargs)
         finally:
-            is_dropping.set(was_dropping)  # with no call before it, where Ctrl-C could land
+            _thread.is_dropping = was_dropping  # with no call before it, where Ctrl-C could land
         if not self._keeps_history:
             stored = (
                 [] if self._state.holds() else [x for x in self._state.changed() if is_a(x, (dict, list))]

@@ -99,7 +99,7 @@ class TorchSupport:
     @staticmethod
     def keeps_histories() -> bool:
         """Whether grad mode is on, and no enclosing call is going to drop what that makes."""
-        return torch.is_grad_enabled() and not is_dropping.get()
+        return torch.is_grad_enabled() and not is_dropping()
 
     def without_grad(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

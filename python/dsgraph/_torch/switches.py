@@ -15,7 +15,7 @@ from dsgraph._torch.grad_mode import is_dropping
 
 _EVERYWHERE = (
     torch.is_grad_enabled,
-    is_dropping.get,
+    is_dropping,
     torch.is_inference_mode_enabled,
     torch.is_anomaly_enabled,
     torch.get_default_dtype,
